@@ -104,10 +104,3 @@ pub(crate) async fn to_its_end<T: Send + 'static>(
 ) -> Result<T, Problem> {
     tokio::spawn(work).await.map_err(unavailable)?
 }
-
-/// Runs slow work away from the threads that serve callers.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
-    tokio::task::spawn_blocking(work).await.map_err(unavailable)?
-}

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use countersign_engine::Share;
 use countersign_gate::{Caller, KnownPeer, Peer};
 use countersign_protocol::json::{self, Object, or_default};
 use countersign_protocol::sip::{Binding, OperationClass};
@@ -12,7 +13,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Broker;
-use crate::broker::blocking;
 use crate::registry::Entry;
 use crate::swarm::PeerFault;
 
@@ -121,7 +121,7 @@ impl Broker {
             ));
         }
         let all: Vec<_> = self.registry.index.read().in_order().cloned().collect();
-        let local = blocking(move || {
+        let local = Share::heavy(caller).compute(move || {
             let trusted = all.iter().filter(|entry| entry.capability().minimum_trust_tier <= trust);
             let mut scored: Vec<_> = trusted.filter_map(|entry| Some((search.score(entry)?, entry))).collect();
             scored.sort_by(|a, b| b.0.total_cmp(&a.0));

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use countersign_engine::Engine;
+use countersign_engine::{Engine, Share};
 use countersign_gate::{Caller, Decided, Ending, IntentKey, Kept, Progress, Stage};
 use countersign_protocol::{Did, PolicyDecision, Problem, cbor};
 use tokio::time::{Instant, timeout_at};
 
 use crate::answer::Ended;
-use crate::broker::{blocking, unavailable};
+use crate::broker::unavailable;
 use crate::reply::Standing;
 use crate::swarm::Voices;
 use crate::{Broker, Reply, store};
@@ -68,7 +68,7 @@ impl Broker {
             };
             if is_due || Instant::now() >= deadline {
                 let engine = self.engine.clone();
-                return blocking(move || describe(&engine, key, progress, waits_elsewhere)).await;
+                return Share::heavy(caller).compute(move || describe(&engine, key, progress, waits_elsewhere)).await;
             }
             let _ = timeout_at(deadline.min(Instant::now() + LOOK_AGAIN), step).await;
         }

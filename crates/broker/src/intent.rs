@@ -43,6 +43,11 @@ impl Intent {
         }
     }
 
+    /// Whether a pass over it takes long enough to hold up others.
+    pub(crate) fn is_large(&self) -> bool {
+        json::is_large_value(&self.written, 64 << 10)
+    }
+
     pub(crate) fn id(&self) -> &str {
         self.envelope.intent_id.as_deref().unwrap_or_default()
     }

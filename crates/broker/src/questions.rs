@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use countersign_engine::Engine;
+use countersign_engine::{Engine, Share};
 use countersign_gate::{Basis, Caller, Conclusion, Effect, FaultCode, IntentFault, Kept, Question};
 use countersign_protocol::json::{self, Object};
 use countersign_protocol::sip::{Content, Endpoint, Format, Origin, Signal};
@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::answer::Answer;
-use crate::broker::blocking;
 use crate::swarm::{RoomView, Voices};
 use crate::{Broker, bindings, policy, store};
 
@@ -71,23 +70,24 @@ impl Broker {
     pub async fn questions(&self, caller: &Arc<Caller>) -> Result<Vec<QuestionView>, Problem> {
         let (engine, all) =
             (self.engine.clone(), self.engine.read(caller, |gate, caller| gate.questions(caller)).await?);
-        blocking(move || {
-            let mut bytes = 0;
-            // One that has just ended has no original any more; that should not fail the list.
-            let show = |question| {
-                let view = view(&engine, question, bytes < MAX_LIST_BYTES).ok()?;
-                bytes += json::to_bytes(&view).len();
-                Some(view)
-            };
-            Ok(all.into_iter().filter_map(show).collect())
-        })
-        .await
+        Share::heavy(caller)
+            .compute(move || {
+                let mut bytes = 0;
+                // One that has just ended has no original any more; that should not fail the list.
+                let show = |question| {
+                    let view = view(&engine, question, bytes < MAX_LIST_BYTES).ok()?;
+                    bytes += json::to_bytes(&view).len();
+                    Some(view)
+                };
+                Ok(all.into_iter().filter_map(show).collect())
+            })
+            .await
     }
 
     /// One question that waits, whole.
     pub async fn question(&self, caller: &Arc<Caller>, id: Id) -> Result<QuestionView, Problem> {
         let (engine, question) = (self.engine.clone(), self.find_question(caller, id).await?);
-        blocking(move || view(&engine, question, true)).await
+        Share::heavy(caller).compute(move || view(&engine, question, true)).await
     }
 
     /// Answers a question. The person's words are passed on as they wrote them.
@@ -117,8 +117,9 @@ impl Broker {
         }
         let decision = room.zip(given.choice).map_or(intent.decision, |(room, seat)| room.decision(seat - 1));
         let signed = given.signature.map(|signature| (answer.content.statement(id), signature));
-        let (conclusion, sealed) =
-            blocking(move || answer.conclude(&engine, intent.key.secret(Kept::Answer), decision)).await?;
+        let (conclusion, sealed) = Share::heavy(caller)
+            .compute(move || answer.conclude(&engine, intent.key.secret(Kept::Answer), decision))
+            .await?;
         self.engine
             .write_keeping(caller, vec![sealed], move |gate, caller| {
                 gate.settle_question(caller, id, conclusion, signed)

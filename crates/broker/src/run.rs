@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use countersign_engine::{Gated, Permit, Running, Sealed};
+use countersign_engine::{Gated, Permit, Running, Sealed, Share};
 use countersign_gate::{
     Caller, Conclusion, Effect, FaultCode, IntentFault, IntentKey, Kept, OpenContract, OpenIntent, Posed, Progress,
     Reckoning, Stage,
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::answer::{Answer, Ended};
 use crate::bindings::{self, Call, Miss};
-use crate::broker::{blocking, fresh_id};
+use crate::broker::fresh_id;
 use crate::matching::{Choice, Matches};
 use crate::policy::Rights;
 use crate::store::Original;
@@ -153,12 +153,14 @@ impl Run {
         let (execution, withdrawal) = (&choice.entry.capability().execution, Default::default());
         let call =
             Call { broker, caller, intent, choice, endpoint, tool, parameters: &parameters, deadline, withdrawal };
-        call.finish(if execution.idempotent { execution.max_retries } else { 0 }, running.halted()).await
+        let halted = running.halted_unconfirmed(choice.entry.id());
+        call.finish(if execution.idempotent { execution.max_retries } else { 0 }, halted).await
     }
 
     async fn deliver(&self, answer: Answer, decision: u64) -> Result<(), Problem> {
         let (engine, name) = (self.broker.engine.clone(), self.key.secret(Kept::Answer));
-        let (conclusion, sealed) = blocking(move || answer.conclude(&engine, name, decision)).await?;
+        let (conclusion, sealed) =
+            Share::heavy(&self.caller).compute(move || answer.conclude(&engine, name, decision)).await?;
         self.broker.conclude(&self.caller, self.key, conclusion, vec![sealed]).await;
         Ok(())
     }

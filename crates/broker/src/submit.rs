@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use countersign_engine::Gated;
+use countersign_engine::{Gated, run_large};
 use countersign_gate::{Acceptance, Caller, Hints, IntentKey, Kept, Objection, Obstacle, PlanRef, Refused, Submission};
 use countersign_protocol::cbor::Raw;
 use countersign_protocol::sip::{Binding, MessageType};
@@ -141,12 +141,12 @@ impl Broker {
         prepared: Prepared,
         carry: impl FnOnce(Gated) -> F + Send + 'static,
     ) -> Taken {
-        let request = self.request(caller, intent, key, prepared, false)?;
+        let (request, is_large) = (self.request(caller, intent, key, prepared, false)?, intent.is_large());
         let refused = to_its_end(async move {
             Ok(request.await?.map(|(reply, gated)| match gated {
                 Gated::Refused(decision) => Some(reply.decided(Standing::of(decision.decision), *decision)),
                 gated => {
-                    tokio::spawn(carry(gated));
+                    tokio::spawn(run_large(is_large, carry(gated)));
                     None
                 }
             }))
@@ -268,7 +268,7 @@ impl Broker {
         let tool = of_tool.definition;
         let hints = policy::hints(Hints { intent: brief, max_duration, ..of_tool }, choice, objection);
         let request = SintRequest::new(choice.entry.id().clone(), intent.parameters.clone());
-        Ok((self.engine.prepare(caller, request, Some(hints.into()))?, tool))
+        Ok((self.engine.prepare_fairly(caller, request, Some(hints.into())).await?, tool))
     }
 
     /// Seals what a restart would need, and gives the call that asks the gate for a plan that is to run.

@@ -67,10 +67,25 @@ impl Context {
         self.url.is_some() || self.folder().is_ok_and(|folder| folder.address().is_some())
     }
 
+    /// The data folder of the gateway that commands go to, if that is on this machine and has run before.
+    pub(crate) fn gateway_folder(&self) -> Option<DataFolder> {
+        let is_named =
+            |folder: &DataFolder, url: &str| folder.address().is_some_and(|at| at.url == url.trim_end_matches('/'));
+        self.folder()
+            .ok()
+            .filter(|folder| folder.has_had_gateway() && self.url.as_ref().is_none_or(|url| is_named(folder, url)))
+    }
+
     /// The gateway, with no credential.
     pub(crate) fn public_gateway(&self) -> Result<Client, Failure> {
+        let (url, certificate) = self.locate()?;
+        Ok(Client::new(&url, certificate.as_deref())?)
+    }
+
+    /// The gateway's URL, and any certificate to trust.
+    pub(crate) fn locate(&self) -> Result<(String, Option<PathBuf>), Failure> {
         if let Some(url) = &self.url {
-            return Ok(Client::new(url, None)?);
+            return Ok((url.clone(), None));
         }
         let folder = self.folder()?;
         let none_runs = || {
@@ -80,7 +95,7 @@ impl Context {
             )
         };
         let address = folder.address().ok_or_else(|| Failure::CannotRun(none_runs()))?;
-        Ok(Client::new(&address.url, address.certificate.as_deref())?)
+        Ok((address.url, address.certificate))
     }
 
     /// The gateway, as the holder of COUNTERSIGN_CREDENTIAL or else as the data folder's admin.

@@ -92,8 +92,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    abort_on_panic();
     let Cli { command, context } = Cli::parse();
+    handle_panics(matches!(command, Command::Serve(_)));
     let mut runtime = match command {
         Command::Serve(_) => serve::runtime(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -111,13 +111,18 @@ fn main() -> ExitCode {
     }
 }
 
-/// A gate that has panicked must not go on with half-applied state: it exits, and restarts from the ledger. The release
-/// profile says so too, but a package is built without the workspace's profiles.
-fn abort_on_panic() {
+/// In the gateway a panic fails one request, unless it is in the sequencer, which ends the process itself. A bridge that
+/// has lost one of its tasks might no longer halt anything, so every other command ends at once.
+fn handle_panics(is_gateway: bool) {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        if is_gateway && tracing::enabled!(tracing::Level::ERROR) {
+            return tracing::error!(%panic, "a panic");
+        }
         report(panic);
-        std::process::abort();
+        if !is_gateway {
+            std::process::abort();
+        }
     }));
 }
 

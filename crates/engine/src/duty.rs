@@ -89,6 +89,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn has_other_writer(&self) -> bool {
+        matches!(*self.shared.duty.borrow(), Duty::Standby { pulse: Pulse::Beating, .. })
+    }
+
     /// Whether a stop holds here that the writer may not have recorded.
     pub fn has_latched_stop(&self) -> bool {
         self.shared.latch.is_engaged()

@@ -3,25 +3,27 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use countersign_gate::policy::Policy;
-use countersign_gate::{Caller, Gate, Retention, Stop};
+use countersign_gate::{Caller, Gate, Retention, Stop, StopRequest};
 use countersign_ledger::{Chain, CheckpointKey, Location, Reader, Store, StoreError};
 use countersign_protocol::{Code, Did, Digest, Id, Problem, Timestamp};
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Semaphore, broadcast, oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 
+use crate::halt_reports::HaltReports;
 use crate::hardware::{Hardware, HardwareConfig};
 use crate::keys::{Keys, fresh_id};
 use crate::last_seen::LastSeen;
 use crate::latch::Latch;
-use crate::sequencer::{Admission, Job, Lane, Queue, Seat, Sequencer, Turn};
+use crate::sequencer::{Admission, Job, Lane, Progress, Queue, Seat, Sequencer, Turn};
 use crate::signing::Keyring;
-use crate::{Address, DataFolder, Duty, Pulse, Stats};
+use crate::watchers::Watchers;
+use crate::{Address, DataFolder, Duty, LocalStops, Pulse, Stats};
 
 /// Where the engine gets the time.
 pub type Clock = Arc<dyn Fn() -> Timestamp + Send + Sync>;
@@ -112,14 +114,19 @@ pub(crate) struct Shared {
     pub(crate) hardware: Hardware,
     pub(crate) reader: Reader,
     pub(crate) latch: Latch,
+    pub(crate) local_stops: LocalStops,
     pub(crate) queue: Queue,
+    pub(crate) progress: Progress,
     pub(crate) policy: RwLock<Arc<Policy>>,
     pub(crate) callers: RwLock<HashMap<Digest, Arc<Caller>>>,
     /// The events that are on disk.
     pub(crate) durable: watch::Sender<Chain>,
     /// Rises whenever something running may have lost its authority. While it stands still, a permit needs no second look.
     pub(crate) halts: AtomicU64,
-    pub(crate) signals: broadcast::Sender<Signal>,
+    /// No more sensor reports or stops will come.
+    pub(crate) is_draining: AtomicBool,
+    pub(crate) watchers: Watchers,
+    pub(crate) halt_reports: HaltReports,
     pub(crate) stats: Mutex<Stats>,
     /// Verification reads the whole ledger, so one runs at a time.
     pub(crate) verifying: Semaphore,
@@ -142,21 +149,19 @@ impl Shared {
         self.sure_until.lock().is_some_and(|until| Instant::now() >= until)
     }
 
+    /// Tells running actions of a stop that is in the latch.
+    pub(crate) fn announce_stop(&self, stop: &Stop) {
+        self.halts.fetch_add(1, Ordering::SeqCst);
+        self.watchers.tell_stop(stop);
+    }
+
     /// Forgets latched stops that the ledger now has.
     pub(crate) fn release_stops(&self, recorded: &[Id]) {
+        self.local_stops.release(recorded);
         // If this fails, a restart applies the stops again, which is the safe way to be wrong.
         let _ =
             self.latch.release(recorded).inspect_err(|error| tracing::error!(%error, "cannot clear the latch file"));
     }
-}
-
-/// A reason for those who wait to look again.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Signal {
-    ApprovalClosed(Id),
-    Halt,
-    /// A sensor reported on this tree.
-    Sensed(usize),
 }
 
 /// Stops the sequencer when the last handle goes.
@@ -194,11 +199,14 @@ impl Engine {
         let folder = &options.folder;
         let lock = folder.lock()?;
         let location = options.database.clone().map_or_else(|| folder.own_ledger(), Ok)?;
+        let seen_in_file = options.database.is_none().then(|| LastSeen::of_own_ledger(folder)).transpose()?;
         let store = Store::open(&location)?;
         let reader = Reader::open(&location)?;
-        let last_seen = location.shared_name().map(|name| LastSeen::open(folder, &reader, name)).transpose()?;
+        let is_shared = seen_in_file.is_none();
+        let last_seen = seen_in_file
+            .map_or_else(|| LastSeen::open(folder, &reader, location.shared_name().unwrap_or_default()), Ok)?;
         let key_file = options.key_file.clone().unwrap_or_else(|| folder.key_file());
-        if last_seen.is_some() && !key_file.exists() && reader.size()? > 0 {
+        if is_shared && !key_file.exists() && reader.size()? > 0 {
             let remedy = "every gateway of a ledger needs the first one's key; give a copy with --key-file";
             return Err(OpenError::Other(format!("there is no {}; {remedy}", key_file.display())));
         }
@@ -208,15 +216,17 @@ impl Engine {
         drop(making);
         let signer = Keyring::load(&key_file).map_err(OpenError::at(&key_file))?;
         let damaged = || {
+            let reason = Some("the latch file is damaged, and may have held a stop".into());
             Stop::by_gateway(
                 signer.did().clone(),
-                "the latch file is damaged, and may have held a stop".into(),
+                &StopRequest { reason, agent_did: None },
                 fresh_id(),
                 (options.clock)(),
             )
         };
         let latch = Latch::open(&folder.latch(), damaged).map_err(OpenError::at(&folder.latch()))?;
         let shared = Arc::new(Shared {
+            local_stops: LocalStops::open(folder).map_err(OpenError::at(&folder.local_stops()))?,
             signer,
             hardware: Hardware::open(&options.hardware).map_err(OpenError::Other)?,
             policy: options.policy.clone().into(),
@@ -228,21 +238,24 @@ impl Engine {
             callers: RwLock::default(),
             durable: watch::Sender::default(),
             halts: AtomicU64::new(0),
-            signals: broadcast::Sender::new(1024),
+            is_draining: AtomicBool::new(false),
+            progress: Progress::default(),
+            watchers: Watchers::default(),
+            halt_reports: HaltReports::default(),
             stats: Mutex::default(),
             verifying: Semaphore::new(1),
-            duty: watch::Sender::new(match last_seen {
-                Some(_) => Duty::Standby { writer: None, pulse: Pulse::Unknown },
-                None => Duty::Writer(1),
+            duty: watch::Sender::new(match is_shared {
+                true => Duty::Standby { writer: None, pulse: Pulse::Unknown },
+                false => Duty::Writer(1),
             }),
             address: Mutex::default(),
-            sure_until: last_seen.as_ref().map(|_| Instant::now()).into(),
+            sure_until: is_shared.then(Instant::now).into(),
             policy_read_at: AtomicU64::new(0),
         });
         let seat = Arc::new(Seat::new(Some(Sequencer::start(shared.clone(), store, last_seen)?)));
         let (its_seat, its_shared) = (seat.clone(), shared.clone());
         let thread = std::thread::Builder::new().name("sequencer".into()).spawn(move || {
-            Sequencer::run(&its_seat, &its_shared.queue);
+            Sequencer::run(&its_seat, &its_shared);
             drop(lock);
         });
         let thread = thread.map_err(|error| OpenError::Other(format!("cannot start a thread: {error}")))?;
@@ -302,6 +315,16 @@ impl Engine {
         self.run(Lane::of(caller), move |turn| look(turn.gate, &own)).await
     }
 
+    /// The same, for a caller that has to be able to give up on the ledger.
+    pub(crate) async fn read_queued<T: Send + 'static>(
+        &self,
+        caller: &Arc<Caller>,
+        look: impl FnOnce(&Gate, &Caller) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, Problem> {
+        let (own, admission) = (caller.clone(), self.shared.queue.admit(Lane::of(caller), 1).ok_or_else(overloaded)?);
+        self.run_admitted(admission.queued(), move |turn| look(turn.gate, &own)).await
+    }
+
     /// Gives the gate a command. When this returns `Ok`, its events are on disk.
     pub async fn write<T>(
         &self,
@@ -321,7 +344,7 @@ impl Engine {
         lane: Lane,
         work: impl FnOnce(&mut Turn) -> Result<T, Problem> + Send + 'static,
     ) -> Result<T, Problem> {
-        self.run(lane, |turn| if turn.outage.is_some() { Err(ledger_down()) } else { work(turn) }).await
+        self.run(lane, |turn| turn.require_ledger().and_then(|()| work(turn))).await
     }
 
     pub(crate) async fn run<T: Send + 'static>(
@@ -329,7 +352,14 @@ impl Engine {
         lane: Lane,
         work: impl FnOnce(&mut Turn) -> Result<T, Problem> + Send + 'static,
     ) -> Result<T, Problem> {
-        let admission = self.shared.queue.admit(lane, 1).ok_or_else(overloaded)?;
+        self.run_admitted(self.shared.queue.admit(lane, 1).ok_or_else(overloaded)?, work).await
+    }
+
+    async fn run_admitted<T: Send + 'static>(
+        &self,
+        admission: Admission,
+        work: impl FnOnce(&mut Turn) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<T, Problem> {
         let done = self.submit(admission, |turn| if turn.is_current { work(turn) } else { Err(ledger_down()) }).await?;
         if done.committed { done.value } else { Err(ledger_down()) }
     }
@@ -341,15 +371,24 @@ impl Engine {
     ) -> Result<Done<T>, Problem> {
         let (reply, done) = oneshot::channel();
         let job = Box::new(Task { work: Some(work), value: None, reply, tenure: self.tenure });
-        let waiting =
-            if admission.may_run_alone() { Sequencer::run_alone(&self.sequencer.seat, job) } else { Some(job as _) };
+        let waiting = if admission.may_run_alone() {
+            Sequencer::run_alone(&self.sequencer.seat, &admission, job)
+        } else {
+            Some(job as _)
+        };
         if let Some(job) = waiting {
             self.shared.queue.push(admission, job);
         }
-        done.await.map_err(|_| match self.is_superseded() {
-            true => Problem::new(Code::Superseded, "another gateway has taken over; try again"),
-            false => Problem::new(Code::Unavailable, "the gateway is shutting down"),
-        })
+        done.await.map_err(|_| self.check_running().err().unwrap_or_else(shutting_down))
+    }
+
+    /// Refuses once this handle can do nothing more.
+    pub(crate) fn check_running(&self) -> Result<(), Problem> {
+        match self.is_superseded() {
+            true => Err(Problem::new(Code::Superseded, "another gateway has taken over; try again")),
+            false if self.shared.queue.is_closed() => Err(shutting_down()),
+            false => Ok(()),
+        }
     }
 }
 
@@ -384,11 +423,8 @@ pub(crate) fn overloaded() -> Problem {
     Problem::new(Code::TooMany, OVERLOADED)
 }
 
-/// Runs slow or blocking work away from the threads that serve callers.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
-    tokio::task::spawn_blocking(work).await.map_err(unavailable)?
+fn shutting_down() -> Problem {
+    Problem::new(Code::Unavailable, "the gateway is shutting down")
 }
 
 pub(crate) fn unavailable(error: impl std::fmt::Display) -> Problem {

@@ -62,6 +62,24 @@ impl DataFolder {
         self.0.join("database.json")
     }
 
+    /// Whether a gateway has ever run on it.
+    pub fn has_had_gateway(&self) -> bool {
+        self.latch().exists()
+    }
+
+    /// How far the SQLite file had come. Its name is not among those that `ledger.db*` removes or copies.
+    pub(crate) fn last_seen_in_file(&self) -> PathBuf {
+        self.0.join("last-seen.json")
+    }
+
+    pub(crate) fn safeguards(&self) -> PathBuf {
+        self.0.join("safeguards.jsonl")
+    }
+
+    pub(crate) fn local_stops(&self) -> PathBuf {
+        self.0.join("estop.local")
+    }
+
     pub(crate) fn latch(&self) -> PathBuf {
         self.0.join("estop.latch")
     }

@@ -56,11 +56,11 @@ impl Latch {
         })
     }
 
-    /// Returns the id of the stop that now holds: this one, or one like it that was already waiting.
+    /// Returns the id of the stop that now holds: this one, or one that says the same and that was already waiting.
     pub(crate) fn engage(&self, stop: Stop) -> Id {
         let mut stops = self.stops.lock();
         if let Some(like) =
-            stops.iter().find(|other| other.is_like(&stop) && !self.handed_over.lock().contains(&other.stop_id))
+            stops.iter().find(|other| other.repeats(&stop) && !self.handed_over.lock().contains(&other.stop_id))
         {
             return like.stop_id;
         }
@@ -70,13 +70,15 @@ impl Latch {
         id
     }
 
-    /// Takes a stop that another gateway has left for this one.
-    pub(crate) fn restore(&self, stop: Stop) {
+    /// Takes a stop that was left for this gateway. Returns whether it is new.
+    pub(crate) fn restore(&self, stop: &Stop) -> bool {
         let mut stops = self.stops.lock();
-        if stops.iter().all(|other| other.stop_id != stop.stop_id) {
-            stops.push(stop);
+        let is_new = stops.iter().all(|other| other.stop_id != stop.stop_id);
+        if is_new {
+            stops.push(stop.clone());
             self.engaged.store(true, Ordering::SeqCst);
         }
+        is_new
     }
 
     /// The stops, to be left for another gateway.
@@ -95,7 +97,7 @@ impl Latch {
     }
 
     pub(crate) fn covering(&self, authority: &Authority) -> Option<Stop> {
-        self.stops().into_iter().find(|stop| stop.covers(authority))
+        self.is_engaged().then(|| self.stops.lock().iter().find(|stop| stop.covers(authority)).cloned())?
     }
 
     /// Forgets the stops that the ledger now has.

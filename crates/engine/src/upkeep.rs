@@ -13,9 +13,9 @@ use serde::Deserialize;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::Engine;
-use crate::engine::{blocking, unavailable};
+use crate::engine::unavailable;
 use crate::sequencer::Lane;
+use crate::{Engine, Share};
 
 /// A gateway that is restarted more often than its schedule must still get round to it.
 const FIRST_WITHIN: Duration = Duration::from_secs(600);
@@ -102,7 +102,7 @@ impl Engine {
         let whole = self.shared.signer.open(&self.checkpoint()).map_err(unavailable)?;
         let (shared, wanted) = (self.shared.clone(), Arc::new(()));
         let is_wanted = Arc::downgrade(&wanted);
-        let verification = blocking(move || {
+        let verification = Share::own().compute(move || {
             let (mut verifier, mut rested) =
                 (Verifier::of_store(&shared.reader, from).map_err(unavailable)?, Instant::now());
             verifier.expect(whole);
@@ -144,7 +144,7 @@ async fn leave_checkpoints(engine: Engine, path: PathBuf, period: Period) {
     while period > Period::default() {
         engine.ledger_grows_past(left).await;
         let (size, own, path) = (engine.ledger_size(), engine.clone(), path.clone());
-        if blocking(move || leave_checkpoint(&own, &path).map_err(unavailable)).await.is_ok() {
+        if Share::own().compute(move || leave_checkpoint(&own, &path).map_err(unavailable)).await.is_ok() {
             left = size;
         }
         sleep(period.into()).await;

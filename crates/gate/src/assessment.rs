@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use countersign_protocol::cbor::Raw;
 use countersign_protocol::json::Object;
-use countersign_protocol::{Action, Code, Context, Digest, Impact, Label, Problem, SintRequest, Tier};
+use countersign_protocol::{Action, Code, Context, Digest, Id, Impact, Label, Problem, SintRequest, Tier};
 use serde::Serialize;
 
+use crate::evaluation::Evaluation;
 use crate::mask::{KeyedHash, Mask};
 use crate::physics::{self, Bounds, Motion};
-use crate::policy::{Kind, Panel, Policy, Profile, Tool, Variables};
+use crate::policy::{Kind, Panel, Policy, Profile, Rule, Tool, Variables};
 use crate::refusal::{Refusal, Tiering};
 use crate::{Authority, Hints, Objection, ros, scope};
 
@@ -21,6 +22,9 @@ pub struct Assessment {
     pub(crate) hints: Option<Arc<Hints>>,
     pub(crate) profile: Arc<Profile>,
     pub(crate) finding: Result<Finding, Refusal>,
+    pub(crate) evaluation: Evaluation,
+    /// Takes the parameters when this is dropped.
+    dispose: Option<fn(Object)>,
 }
 
 #[derive(Default)]
@@ -42,6 +46,8 @@ pub struct Submission {
     /// The action and context, masked.
     pub(crate) recorded: Raw,
     pub(crate) masked: bool,
+    /// The id that an approval of it would get, if that had to be known in advance.
+    pub approval_id: Option<Id>,
 }
 
 // The fields of these two stand in canonical order, which spares the encoder a sort.
@@ -86,7 +92,10 @@ impl Assessment {
             ));
         }
         let (profile, finding) = examine(&policy, &authority, &request, hints.as_deref());
-        Ok(Self { request, authority, policy, hints, profile, finding })
+        let evaluation = Evaluation::default();
+        let mut assessment = Self { request, authority, policy, hints, profile, finding, evaluation, dispose: None };
+        assessment.evaluate_alone();
+        Ok(assessment)
     }
 
     /// Assesses a request again from its decision's record.
@@ -100,6 +109,11 @@ impl Assessment {
             .decode()
             .map_err(|error| Problem::new(Code::Unavailable, format!("the request cannot be read back: {error}")))?;
         Self::new(policy, authority, request, decided.hints.clone())
+    }
+
+    /// Gives the parameters to `dispose` at the end, since freeing large ones takes long on whichever thread is last.
+    pub fn dispose_with(&mut self, dispose: fn(Object)) {
+        self.dispose = Some(dispose);
     }
 
     /// Prepares the request for the ledger. `fresh_id` names it if its sender did not.
@@ -120,6 +134,7 @@ impl Assessment {
             request_id,
             recorded,
             masked: masked.is_some(),
+            approval_id: None,
             assessment: self.into(),
         }
     }
@@ -158,6 +173,7 @@ impl Assessment {
         if !Arc::ptr_eq(&self.policy, policy) {
             self.policy = policy.clone();
             (self.profile, self.finding) = examine(policy, &self.authority, &self.request, self.hints.as_deref());
+            self.evaluate_alone();
         }
     }
 
@@ -172,10 +188,34 @@ impl Assessment {
     }
 }
 
+impl AsRef<Action> for Submission {
+    fn as_ref(&self) -> &Action {
+        self.assessment.action()
+    }
+}
+
+impl Drop for Assessment {
+    fn drop(&mut self) {
+        if let Some(dispose) = self.dispose {
+            dispose(std::mem::take(&mut self.request.requested_action.parameters));
+        }
+    }
+}
+
 impl Submission {
+    /// Makes the checks that `inputs` are for.
+    pub fn evaluate(&mut self, inputs: crate::Inputs) {
+        self.assessment.evaluate(inputs);
+    }
+
     /// The request and what was found.
     pub fn assessment(&self) -> &Assessment {
         &self.assessment
+    }
+
+    /// The same, without what the ledger would hold.
+    pub fn into_assessment(self) -> Assessment {
+        *self.assessment
     }
 
     /// The sender's id for the request, or the gateway's.
@@ -256,7 +296,8 @@ fn find(
         tiering.raise(reason.tier, || (reason.code.clone(), reason.message.clone()));
     }
     let mut panel = Panel::default();
-    apply_rules(profile, &Variables::new(action, &authority.token.agent_did, None), false, &mut tiering, &mut panel)?;
+    let rules = matching_rules(profile, &Variables::new(action, &authority.token.agent_did, None), false)?;
+    apply_rules(&rules, &mut tiering, &mut panel);
     Ok(Finding { stop: false, motion, tiering, panel })
 }
 
@@ -266,14 +307,13 @@ pub(crate) const TOOL_TIER: &str = "tool_tier";
 /// Marks a reason's code as an operator's rule, whose name could be anything.
 pub(crate) const RULE_PREFIX: &str = "rule:";
 
-/// Applies the rules that read the context, or those that do not.
-pub(crate) fn apply_rules(
+/// Of the rules that read the context, or of those that do not, the ones that ask for a tier. The rest refuse.
+pub(crate) fn matching_rules(
     profile: &Profile,
     variables: &Variables,
     with_context: bool,
-    tiering: &mut Tiering,
-    panel: &mut Panel,
-) -> Result<(), Refusal> {
+) -> Result<Vec<Arc<Rule>>, Refusal> {
+    let mut matching = Vec::new();
     for rule in &profile.rules {
         if rule.condition.as_ref().is_some_and(|condition| condition.reads_context) != with_context {
             continue;
@@ -282,12 +322,19 @@ pub(crate) fn apply_rules(
         let refuse = |message| Refusal::block(name.to_string(), "requestedAction", message);
         let holds = rule.condition.as_ref().map_or(Ok(true), |condition| condition.holds(variables));
         if holds.map_err(|fault| refuse(format!("the rule `{name}` cannot be evaluated: {fault}")))? {
-            let tier = rule.entry.tier.ok_or_else(|| refuse(format!("the rule `{name}` forbids this")))?;
-            tiering.raise(tier, || (format!("{RULE_PREFIX}{name}"), format!("the rule `{name}` applies")));
-            panel.join(&rule.panel);
+            rule.entry.tier.ok_or_else(|| refuse(format!("the rule `{name}` forbids this")))?;
+            matching.push(rule.clone());
         }
     }
-    Ok(())
+    Ok(matching)
+}
+
+pub(crate) fn apply_rules(rules: &[Arc<Rule>], tiering: &mut Tiering, panel: &mut Panel) {
+    for rule in rules {
+        let (name, tier) = (&rule.entry.name, rule.entry.tier.unwrap_or_default());
+        tiering.raise(tier, || (format!("{RULE_PREFIX}{name}"), format!("the rule `{name}` applies")));
+        panel.join(&rule.panel);
+    }
 }
 
 fn check_backend(authority: &Authority, context: Option<&Context>) -> Result<(), Refusal> {

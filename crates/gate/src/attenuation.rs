@@ -71,6 +71,7 @@ fn uncovered<'a>(by: &[String], patterns: &'a [String]) -> Option<&'a str> {
 }
 
 fn extensions(wide: &Extensions, narrow: &Extensions) -> Result<(), Problem> {
+    require(narrow.trusted_bridge <= wide.trusted_bridge, "extensions.trustedBridge", || "the parent is none".into())?;
     at_most("extensions.maxUses", wide.max_uses, narrow.max_uses)?;
     require(narrow.renew_until <= wide.renew_until, "extensions.renewUntil", || {
         "the parent cannot be renewed for that long".into()

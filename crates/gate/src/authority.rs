@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use countersign_protocol::{Did, Token};
+use foldhash::HashSet;
 
 use crate::glob;
 use crate::physics::Limits;
@@ -18,30 +19,39 @@ pub struct Authority {
     /// `deniedPatterns`, without case, less those that an ancestor has.
     pub(crate) denials: Vec<String>,
     pub(crate) limits: Arc<Limits>,
+    /// At most how many steps its patterns take for each byte of a tool's name, and for each byte of the parameters.
+    pub(crate) pattern_costs: [usize; 2],
 }
 
 impl Authority {
     pub(crate) fn new(token: Arc<Token>, parent: Option<Arc<Self>>, index: usize, tree: usize) -> Self {
-        let inherited = |pattern: &String| {
-            parent.iter().flat_map(|parent| parent.chain()).any(|link| link.denials.contains(pattern))
-        };
-        let denials = token
+        let inherited: HashSet<_> =
+            parent.iter().flat_map(|parent| parent.chain()).flat_map(|link| &link.denials).collect();
+        let denials: Vec<_> = token
             .scope
             .denied_patterns
             .iter()
             .map(|pattern| glob::fold_case(pattern))
-            .filter(|pattern| !inherited(pattern))
+            .filter(|pattern| !inherited.contains(pattern))
             .collect();
         let limits = Arc::new(Limits::beneath(
             token.physical_constraints.clone(),
             parent.as_ref().map(|parent| &*parent.limits),
         ));
-        Self { token, parent, index, tree, denials, limits }
+        let [allowed @ .., _] = token.scope.lists();
+        let allowed = allowed.into_iter().flat_map(|(_, patterns)| patterns);
+        let pattern_costs = [allowed.map(|one| glob::cost(one)).sum(), denials.iter().map(|one| glob::cost(one)).sum()];
+        Self { token, parent, index, tree, denials, limits, pattern_costs }
     }
 
     /// The token as it was issued.
     pub fn token(&self) -> &Token {
         &self.token
+    }
+
+    /// A number that is this token's alone.
+    pub fn index(&self) -> usize {
+        self.index
     }
 
     /// A number that the tokens of one root agent share.

@@ -1,5 +1,6 @@
 //! The gate itself: its state, its clock, and the one way in which the state changes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use countersign_protocol::{Did, Digest, EventHeader, Id, Label, SigningKey, Tier, Timestamp, cbor, retention};
@@ -11,7 +12,7 @@ use crate::identity::Directory;
 use crate::memory::{Journal, Memory};
 use crate::policy::Policy;
 use crate::sensors::Readings;
-use crate::{Caller, State};
+use crate::{Authority, Caller, Halted, Safeguard, State};
 
 /// The deciding core. Commands are its methods; each leaves its events for [`Gate::drafts`].
 pub struct Gate {
@@ -29,6 +30,8 @@ pub struct Gate {
     /// The first admin's bearer credential is too weak for guarded commands even before a passphrase is enrolled.
     pub(crate) always_require_proof: bool,
     pub(crate) readings: Readings,
+    /// The trees that may have a physical action to check again, or a halt that is not confirmed.
+    pub(crate) supervised: BTreeSet<usize>,
     pub(crate) throttles: HashMap<usize, Throttle>,
     pub(crate) notices: Vec<Notice>,
     drafts: Vec<Draft>,
@@ -40,10 +43,14 @@ pub struct Gate {
 pub enum Notice {
     /// The credential with this hash now stands for this caller, or for nobody.
     Credential(Digest, Option<Arc<Caller>>),
-    /// This approval is over.
-    ApprovalClosed(Id),
-    /// Something that was running may have lost its authority.
-    Halt,
+    /// This approval, of a request by this token, is over.
+    ApprovalClosed(Id, Arc<Authority>),
+    /// A token of this tree, or with `None` of any, may have lost or regained its authority.
+    Changed(Option<usize>),
+    /// A request of this token must halt.
+    Halted(Arc<Authority>, Halted),
+    /// This must stay in force, whatever becomes of the ledger.
+    Safeguard(Safeguard),
     /// The secret of this name is needed no more.
     SecretSpent(String),
 }
@@ -86,6 +93,11 @@ impl Gate {
     ) -> Self {
         Self {
             directory: Directory::of(&state),
+            supervised: (0..)
+                .zip(&state.trees)
+                .filter(|(_, tree)| !tree.physical.is_empty())
+                .map(|(at, _)| at)
+                .collect(),
             memory: Memory::default(),
             did: Did::gateway(&key.public()),
             wall: state.clock,

@@ -13,6 +13,11 @@ pub fn covers(wide: &str, narrow: &str) -> bool {
     matches_where(wide, narrow, |character| character != '*')
 }
 
+/// At most how many steps `pattern` takes for each byte of a text.
+pub(crate) fn cost(pattern: &str) -> usize {
+    if pattern.contains('?') { pattern.len() } else { 1 }
+}
+
 /// `text` without case, character for character. Lower case would not do: it depends on a letter's neighbours, can be
 /// longer than what a `?` stands for, and keeps apart letters that a file system takes as one, such as `s` and `ſ`.
 pub(crate) fn fold_case(text: &str) -> String {

@@ -12,6 +12,7 @@ mod attenuation;
 mod authority;
 mod csml;
 mod decide;
+mod evaluation;
 mod fact;
 mod gate;
 mod hints;
@@ -29,6 +30,7 @@ mod replay;
 mod requests;
 mod retention;
 mod ros;
+mod safeguards;
 mod scope;
 mod sensors;
 mod state;
@@ -38,13 +40,14 @@ mod trial;
 mod upkeep;
 
 pub use approvals::{
-    ApprovalStatus, Background, Ballot, Choice, GrantTerms, GrantView, LeaseView, PendingApproval, QueueEntry, Tally,
-    VoteView, Waiting,
+    ApprovalStatus, Background, Ballot, CheckedBallot, Choice, GrantTerms, GrantView, LeaseView, PendingApproval,
+    QueueEntry, Tally, VoteView, Waiting,
 };
 pub use assessment::{Assessment, Submission};
 pub use authority::Authority;
 pub use csml::{ScoreReport, ScoreView, Terms};
 pub use decide::{Answer, Decided};
+pub use evaluation::Inputs;
 pub use fact::{Draft, event_types};
 pub use gate::{Gate, Notice};
 pub use hints::{Hints, IntentBrief, Objection};
@@ -67,9 +70,10 @@ pub use refusal::{Reason, Refusal};
 pub use replay::{Change, Replay, Replayed, Ruling, Unknown};
 pub use requests::{Effect, Outcome, OutcomeStatus, RequestStatus, Standing};
 pub use retention::{Aged, Episode, Hold, HoldTerms, Pruned, Retention, Sweep};
+pub use safeguards::Safeguard;
 pub use sensors::SensorReport;
 pub use state::State;
-pub use stops::{Stop, StopRequest};
-pub use supervision::{Bar, Clearance};
+pub use stops::{ClearRequest, Stop, StopRequest};
+pub use supervision::{Bar, Clearance, HaltReport, Halted, Halts, Unconfirmed};
 pub use trial::Trial;
 pub use upkeep::Condition;

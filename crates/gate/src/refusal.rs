@@ -53,6 +53,10 @@ impl Refusal {
         self
     }
 
+    pub(crate) fn rule(&self) -> &str {
+        &self.0.rationale.matched_rule
+    }
+
     pub(crate) fn verdict(&self) -> Verdict {
         if self.0.retry_after.is_some() { Verdict::Defer } else { Verdict::Block }
     }

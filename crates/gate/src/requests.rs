@@ -17,7 +17,7 @@ use crate::gate::{About, Notice};
 use crate::mask::{KeyedHash, Mask};
 use crate::memory::Memo;
 use crate::stops::MAX_REASON_BYTES;
-use crate::{Authority, Caller, Decided, Gate, Refusal, Submission};
+use crate::{Authority, Caller, Decided, Gate, Halted, Refusal, Stop, Submission};
 
 /// How long a repeat or a poll goes on saying ALLOW.
 pub(crate) const ALLOW_LIFETIME: Period = Period::seconds(60);
@@ -114,6 +114,15 @@ impl Standing {
         self.lapse.clone().map(Refusal::into_message)
     }
 
+    /// What is left of its time budget.
+    pub(crate) fn remaining(&self) -> Period {
+        self.memo.deadline.since(self.now)
+    }
+
+    pub(crate) fn is_stop_action(&self) -> bool {
+        self.memo.stop_action
+    }
+
     /// Reads the event at [`Self::decided_at`]. A repeat must pass its own submission, which has to be the same request.
     pub fn status(
         &self,
@@ -162,6 +171,15 @@ impl Standing {
             decision: PolicyDecision { evidence: Some(evidence), repeat: repeat.is_some(), ..decision },
             effect,
         })
+    }
+}
+
+impl RequestStatus {
+    /// How a running request will stand once `stop` is recorded.
+    pub fn stopped_by(mut self, stop: &Stop) -> Self {
+        self.decision.rationale = Refusal::circumstance("estop", stop.explanation()).into_grounds().rationale;
+        (self.decision.decision, self.decision.execution_budget.max_duration_ms) = (Verdict::Block, 0);
+        Self { state: State::Rolledback, effect: Some(Effect::Unknown), ..self }
     }
 }
 
@@ -243,7 +261,8 @@ impl Gate {
     pub fn cancel(&mut self, caller: &Caller, request_id: &Label) -> Result<State, Problem> {
         let standing = self.own_standing(caller, request_id)?;
         let message = "the agent cancelled the request";
-        match self.state.approvals.values().find(|approval| approval.seq == standing.memo.seq) {
+        let mut approvals = self.state.approvals.values().take_while(|_| standing.state == State::Escalating);
+        match approvals.find(|approval| approval.seq == standing.memo.seq) {
             Some(approval) => {
                 self.withdraw(Some(&caller.session_id), approval.id, Refusal::circumstance("cancelled", message))
             }
@@ -273,6 +292,15 @@ impl Gate {
             result: None,
         };
         self.record(About { session, ..About::token(token, standing.memo.tier) }, Fact::RolledBack(finished));
+    }
+
+    /// Ends a request as its budget would. It is for a fold, and has no event of its own.
+    pub(crate) fn end_early(&mut self, token: usize, request_id: Label, reason: String) {
+        let id = fingerprint(&request_id);
+        if let Some(standing) = self.standing_by_fingerprint(token, id).filter(|standing| standing.state.is_running()) {
+            self.remember(id, Memo { state: State::Failed, ..standing.memo });
+            self.notices.push(Notice::Halted(standing.authority, Halted { request_id, reason }));
+        }
     }
 
     /// Whether a request is running and a stop would end it.
@@ -363,8 +391,12 @@ impl Gate {
             id,
             Memo { state: finished.state, reported: memo.reported || finished.reported, forget_at, ..memo },
         );
+        let is_unconfirmed = !finished.reported && finished.state == State::Rolledback;
+        let tree = self.state.holding(memo.token).tree;
+        self.state.tree_mut(tree).physical.end(memo.seq, is_unconfirmed.then_some(origin.at));
         if !finished.reported {
-            self.notices.push(Notice::Halt);
+            let halted = Halted { request_id: finished.request_id, reason: finished.message.unwrap_or_default() };
+            self.notices.push(Notice::Halted(self.directory.authority(memo.token).clone(), halted));
         } else if let Some((score, tuning)) =
             self.score_of(memo.token).filter(|_| finished.state == State::Failed && !finished.late)
         {

@@ -54,12 +54,13 @@ pub(crate) struct Binding {
 }
 
 impl Gate {
-    /// Takes a reading, and returns the trees that it holds for. A sensor's first binds it to them, on the record.
-    pub fn report(&mut self, caller: &Caller, report: &SensorReport) -> Result<Vec<usize>, Problem> {
+    /// Takes a reading, and checks running motion against it. A sensor's first binds it to the agent, on the record.
+    pub fn report(&mut self, caller: &Caller, report: &SensorReport) -> Result<(), Problem> {
         self.require_role(caller, Role::Sensor)?;
         if !(1..=MAX_VALIDITY_MS).contains(&report.valid_for_ms) {
             return Err(Problem::invalid("validFor_ms", format!("must be from 1 to {MAX_VALIDITY_MS}")));
         }
+        report.context.check_limits()?;
         let sensor = caller.did();
         let trees = self.trees_of(&report.agent_did)?;
         for &(tree, token) in &trees {
@@ -74,8 +75,9 @@ impl Gate {
                 valid_until: self.now + Period::millis(report.valid_for_ms),
             };
             self.readings.entry(tree).or_default().insert(sensor.clone(), reading);
+            self.supervise(tree);
         }
-        Ok(trees.into_iter().map(|(tree, _)| tree).collect())
+        Ok(())
     }
 
     /// Unbinds an agent's sensors, so that their silence no longer counts as failure. Returns them.
@@ -126,6 +128,7 @@ impl Gate {
     pub(crate) fn fold_sensor_bound(&mut self, origin: Origin, binding: Binding) {
         if let Some(tree) = origin.token.map(|token| self.state.holding(token).tree) {
             self.state.tree_mut(tree).sensors.push(binding.sensor);
+            self.start_supervising(tree, origin);
         }
     }
 
@@ -133,6 +136,12 @@ impl Gate {
         if let Some(tree) = origin.token.map(|token| self.state.holding(token).tree) {
             self.state.tree_mut(tree).sensors.retain(|sensor| *sensor != binding.sensor);
         }
+    }
+}
+
+impl Sensed {
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
     }
 }
 

@@ -13,6 +13,7 @@ use crate::pins::Pinned;
 use crate::policy::{CsmlTuning, Tuning};
 use crate::retention::Hold;
 use crate::stops::Stop;
+use crate::supervision::PhysicalActions;
 
 /// Everything that the gate knows but its memory of request ids, which is too large to copy.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +77,7 @@ pub(crate) struct Tree {
     pub(crate) waiting: usize,
     /// The latest allowed requests, with their tokens, so that a stop can name what it rolls back.
     pub(crate) allowed: VecDeque<(Label, usize)>,
+    pub(crate) physical: PhysicalActions,
 }
 
 /// Access by place. Places come from the fold, and nothing is ever removed.

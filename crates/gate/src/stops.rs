@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::fact::{Fact, Origin};
 use crate::gate::{About, Notice};
 use crate::identity::Halt;
-use crate::{Authority, Caller, Effect, Gate, Refusal};
+use crate::{Authority, Caller, Effect, Gate, Refusal, Safeguard};
 
 /// Longer reasons are cut, never refused: nothing about its wording may hold up a stop.
 pub(crate) const MAX_REASON_BYTES: usize = 1000;
@@ -17,12 +17,27 @@ pub(crate) const MAX_REASON_BYTES: usize = 1000;
 /// A stop rolls back everything that it covers, but writes an event each for only this many running requests.
 const MAX_ROLLBACK_EVENTS: usize = 1000;
 
-/// A request to stop, or to clear a stop.
+/// An agent's further stops of the same agent change nothing, so that stopping cannot fill the disk.
+const MAX_OWN_STOPS: usize = 8;
+
+/// A request to stop.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StopRequest {
     pub reason: Option<String>,
     /// This agent and its descendants. If left out: everything, or for an agent, itself and its descendants.
+    #[serde(rename = "agentDID")]
+    pub agent_did: Option<Did>,
+}
+
+/// A request to clear stops.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct ClearRequest {
+    pub reason: Option<String>,
+    /// Exactly these stops, so that none is lifted unseen.
+    pub stop_ids: Option<Vec<Id>>,
+    /// Without `stopIds`: every stop on this agent, or if this is left out too, every stop on everything.
     #[serde(rename = "agentDID")]
     pub agent_did: Option<Did>,
 }
@@ -53,6 +68,9 @@ pub(crate) struct Triggered {
     stop: Stop,
     /// The `eStopBinding`s that it fires.
     bindings: BTreeSet<EStopBinding>,
+    /// It holds beside any other stop on the same tokens. Without this, it holds only if there is none.
+    #[serde(default)]
+    separate: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,21 +83,15 @@ pub(crate) struct Cleared {
 impl Stop {
     /// An operator's stop. It needs nothing from the state, so it never waits for the order.
     pub fn by_operator(caller: &Caller, request: &StopRequest, stop_id: Id, at: Timestamp) -> Option<Self> {
-        caller.authority().is_none().then(|| Self::new(caller, request, stop_id, at))
+        caller
+            .authority()
+            .is_none()
+            .then(|| Self::new(caller.did().clone(), caller.session_id.clone(), request, stop_id, at))
     }
 
-    /// A stop of everything, on the gateway's own authority.
-    pub fn by_gateway(gateway: Did, reason: String, stop_id: Id, at: Timestamp) -> Self {
-        Self {
-            stop_id,
-            agent_did: None,
-            lineage: Vec::new(),
-            ended_token: None,
-            reason,
-            by: gateway,
-            session_id: Label::gateway(),
-            at,
-        }
+    /// A stop on the gateway's own authority.
+    pub fn by_gateway(gateway: Did, request: &StopRequest, stop_id: Id, at: Timestamp) -> Self {
+        Self::new(gateway, Label::gateway(), request, stop_id, at)
     }
 
     /// Whether the stop applies to a token.
@@ -93,30 +105,29 @@ impl Stop {
         }
     }
 
+    /// Whether two stops say the same: by the same author, on the same tokens, for the same reason.
+    pub fn repeats(&self, other: &Self) -> bool {
+        self.is_like(other) && (&self.by, &self.reason) == (&other.by, &other.reason)
+    }
+
+    /// What whoever it covers is told.
+    pub fn explanation(&self) -> String {
+        format!("an e-stop holds: {}", self.reason)
+    }
+
     /// Whether two stops cover the same tokens.
-    pub fn is_like(&self, other: &Self) -> bool {
+    fn is_like(&self, other: &Self) -> bool {
         (&self.agent_did, &self.lineage, self.ended_token) == (&other.agent_did, &other.lineage, other.ended_token)
     }
 
-    fn new(caller: &Caller, request: &StopRequest, stop_id: Id, at: Timestamp) -> Self {
-        let (agent_did, by, session_id) = (request.agent_did.clone(), caller.did().clone(), caller.session_id.clone());
-        Self {
-            stop_id,
-            agent_did,
-            lineage: Vec::new(),
-            ended_token: None,
-            reason: request.reason(),
-            by,
-            session_id,
-            at,
-        }
+    fn new(by: Did, session_id: Label, request: &StopRequest, stop_id: Id, at: Timestamp) -> Self {
+        let (agent_did, reason) = (request.agent_did.clone(), reason_given(request.reason.as_deref()));
+        Self { stop_id, agent_did, lineage: Vec::new(), ended_token: None, reason, by, session_id, at }
     }
 }
 
-impl StopRequest {
-    fn reason(&self) -> String {
-        text::excerpt(self.reason.as_deref().unwrap_or("no reason given"), MAX_REASON_BYTES).into_owned()
-    }
+fn reason_given(reason: Option<&str>) -> String {
+    text::excerpt(reason.unwrap_or("no reason given"), MAX_REASON_BYTES).into_owned()
 }
 
 impl Gate {
@@ -137,11 +148,12 @@ impl Gate {
         let (authority, holding) = (self.directory.authority(target), self.state.holding(target));
         let ended_token = self.check_alive(own).is_err().then_some(authority.token.token_id);
         let agent_did = Some(authority.token.agent_did.clone());
-        let stop = Stop { agent_did, lineage: authority.lineage(), ended_token, ..Stop::new(caller, request, id, now) };
+        let asked = Stop::new(caller.did().clone(), caller.session_id.clone(), request, id, now);
+        let stop = Stop { agent_did, lineage: authority.lineage(), ended_token, ..asked };
         let is_new = if ended_token.is_some() {
             !holding.made_last_stop
         } else {
-            !self.state.stops.values().any(|other| other.is_like(&stop))
+            self.stops_like(&stop).count() < MAX_OWN_STOPS && !self.stops_like(&stop).any(|other| other.repeats(&stop))
         };
         Ok(is_new.then_some(stop))
     }
@@ -162,7 +174,7 @@ impl Gate {
 
         let session = Some(&stop.session_id);
         let about = About { session, agent: stop.agent_did.as_ref(), ..About::GATEWAY };
-        self.record(about, Fact::Stopped(Triggered { stop: stop.clone(), bindings }));
+        self.record(about, Fact::Stopped(Triggered { stop: stop.clone(), bindings, separate: true }));
         let refusal =
             Refusal::circumstance("estop", format!("an e-stop came while the request waited: {}", stop.reason));
         let waiting = self.withdraw_approvals(session, &refusal, |holding| holding.stopped_by.is_some());
@@ -173,32 +185,38 @@ impl Gate {
         }
     }
 
-    /// Clears the stops on one agent, or the stop on everything. Returns how many it cleared.
-    pub fn clear_stop(&mut self, caller: &Caller, request: &StopRequest) -> Result<usize, Problem> {
+    /// Clears stops, and returns how many. One that is named and no longer holds is passed over.
+    pub fn clear_stop(&mut self, caller: &Caller, request: &ClearRequest) -> Result<usize, Problem> {
         self.require_proved(caller, Role::Approver)?;
-        let stops: Vec<_> = self
-            .state
-            .stops
-            .values()
-            .filter(|stop| stop.agent_did == request.agent_did)
-            .map(|stop| stop.stop_id)
-            .collect();
+        let named = request.stop_ids.as_deref().unwrap_or(self.directory.stops_on(request.agent_did.as_ref()));
+        let named: BTreeSet<_> = named.iter().collect();
+        let mut stops: Vec<_> = named.into_iter().filter_map(|id| self.state.stops.get(id)).collect();
+        if request.agent_did.is_some() && stops.iter().any(|stop| stop.agent_did != request.agent_did) {
+            return Err(Problem::invalid(
+                "stopIds",
+                "one of them is not a stop on `agentDID`; give either member alone",
+            ));
+        }
+        stops.sort_by_key(|stop| &stop.agent_did);
+        let by_agent = stops.chunk_by(|one, next| one.agent_did == next.agent_did).filter_map(|stops| {
+            Some((stops.first()?.agent_did.clone(), stops.iter().map(|stop| stop.stop_id).collect()))
+        });
         let count = stops.len();
-        if count > 0 {
-            let about = About { agent: request.agent_did.as_ref(), ..About::gateway(caller) };
-            self.record(
-                about,
-                Fact::StopCleared(Cleared { stops, reason: request.reason(), by: caller.did().clone() }),
-            );
+        for (agent, stops) in by_agent.collect::<Vec<_>>() {
+            let cleared = Cleared { stops, reason: reason_given(request.reason.as_deref()), by: caller.did().clone() };
+            self.record(About { agent: agent.as_ref(), ..About::gateway(caller) }, Fact::StopCleared(cleared));
         }
         Ok(count)
     }
 
     /// The stops that hold: all of them for an operator, and for an agent those that cover it.
     pub fn stops(&self, caller: &Caller) -> Vec<Stop> {
-        let visible = self.state.stops.values().filter(|stop| caller.authority().is_none_or(|own| stop.covers(own)));
-        let mut stops: Vec<_> = visible.cloned().collect();
-        stops.sort_by_key(|stop| stop.at);
+        let mut stops: Vec<_> = match caller.authority() {
+            Some(own) => self.stops_covering(own).cloned().collect(),
+            None => self.state.stops.values().cloned().collect(),
+        };
+        stops.sort_by_key(|stop| (stop.at, stop.stop_id));
+        stops.dedup_by_key(|stop| stop.stop_id);
         stops
     }
 
@@ -215,34 +233,66 @@ impl Gate {
     }
 
     pub(crate) fn covering_stop(&self, token: usize) -> Option<Id> {
-        self.state.stops.values().find(|stop| stop.covers(self.directory.authority(token))).map(|stop| stop.stop_id)
+        self.stops_covering(self.directory.authority(token)).map(|stop| stop.stop_id).min()
+    }
+
+    fn stops_covering<'a>(&'a self, authority: &'a Authority) -> impl Iterator<Item = &'a Stop> {
+        let agents = authority.chain().map(|link| Some(&link.token.agent_did)).chain([None]);
+        agents.flat_map(|agent| self.stops_on(agent)).filter(|stop| stop.covers(authority))
+    }
+
+    fn stops_like<'a>(&'a self, stop: &'a Stop) -> impl Iterator<Item = &'a Stop> {
+        self.stops_on(stop.agent_did.as_ref()).filter(|other| other.is_like(stop))
+    }
+
+    fn stops_on(&self, agent: Option<&Did>) -> impl Iterator<Item = &Stop> + use<'_> {
+        self.directory.stops_on(agent).iter().filter_map(|id| self.state.stops.get(id))
     }
 
     /// In order.
     fn covered_by(&self, stop: &Stop) -> Vec<usize> {
-        (0..self.state.tokens.len()).filter(|&token| stop.covers(self.directory.authority(token))).collect()
+        let Some(agent) = &stop.agent_did else { return (0..self.state.tokens.len()).collect() };
+        let named = self.directory.tokens_of(agent).iter().copied();
+        self.directory.families(named.filter(|&token| stop.covers(self.directory.authority(token))))
     }
 
-    pub(crate) fn fold_stopped(&mut self, origin: Origin, Triggered { stop, .. }: Triggered) {
-        let latches = stop.ended_token.is_none() && !self.state.stops.values().any(|other| other.is_like(&stop));
-        for token in self.covered_by(&stop) {
+    pub(crate) fn fold_stopped(&mut self, origin: Origin, Triggered { stop, separate, .. }: Triggered) {
+        let latches = stop.ended_token.is_none() && (separate || self.stops_like(&stop).next().is_none());
+        // It takes the place of one that says the same, so that a clear which names that one does not lift it.
+        let repeated = self.stops_like(&stop).find(|other| latches && other.repeats(&stop)).map(|other| other.stop_id);
+        let covered = self.covered_by(&stop);
+        for &token in &covered {
             let holding = self.state.holding_mut(token);
             holding.halt(Halt { seq: origin.seq, at: origin.at, e_stop: true });
-            holding.stopped_by = holding.stopped_by.or(latches.then_some(stop.stop_id));
+            holding.stopped_by =
+                holding.stopped_by.filter(|id| Some(*id) != repeated).or(latches.then_some(stop.stop_id));
             holding.made_last_stop |= stop.ended_token.is_some();
         }
         if latches {
+            self.directory.add_stop(&stop);
+            self.notices.push(Notice::Safeguard(Safeguard::Stopped(stop.clone().into())));
             self.state.stops.insert(stop.stop_id, stop);
         }
-        self.notices.push(Notice::Halt);
+        repeated.and_then(|id| self.remove_stop(id));
+        self.note_halted(&covered, origin.at);
     }
 
     pub(crate) fn fold_stop_cleared(&mut self, _: Origin, cleared: Cleared) {
-        self.state.stops.retain(|id, _| !cleared.stops.contains(id));
-        for token in 0..self.state.tokens.len() {
-            if self.state.holding(token).stopped_by.is_some_and(|id| cleared.stops.contains(&id)) {
+        let mut lifted: Vec<_> = cleared.stops.iter().filter_map(|&id| self.remove_stop(id)).collect();
+        lifted.dedup_by(|one, next| one.is_like(next));
+        let covered: Vec<_> = lifted.iter().flat_map(|stop| self.covered_by(stop)).collect();
+        for &token in &covered {
+            if self.state.holding(token).stopped_by.is_some_and(|id| !self.state.stops.contains_key(&id)) {
                 self.state.holding_mut(token).stopped_by = self.covering_stop(token);
             }
         }
+        self.note_cleared(covered);
+    }
+
+    fn remove_stop(&mut self, id: Id) -> Option<Stop> {
+        let stop = self.state.stops.remove(&id)?;
+        self.directory.remove_stop(&stop);
+        self.notices.push(Notice::Safeguard(Safeguard::Cleared(id)));
+        Some(stop)
     }
 }

@@ -79,6 +79,9 @@ impl Gate {
             );
         }
         self.policy = policy;
+        if changed {
+            self.supervised.extend(0..self.state.trees.len());
+        }
         changed
     }
 
@@ -86,6 +89,7 @@ impl Gate {
     pub fn tick(&mut self) {
         self.expire_approvals();
         self.expire_intents();
+        self.supervise_all();
         self.memory.sweep_some(self.horizon());
     }
 
@@ -223,6 +227,7 @@ impl Gate {
         );
         state.trees.iter_mut().flat_map(|tree| tree.first_steps.values_mut()).for_each(|at| *at = now.min(*at));
         state.scores.iter_mut().for_each(|score| score.rewind(now));
-        self.notices.push(Notice::Halt);
+        state.trees.iter_mut().for_each(|tree| tree.physical = Default::default());
+        self.notices.push(Notice::Changed(None));
     }
 }

@@ -22,13 +22,6 @@ impl Drop for Owned {
     }
 }
 
-/// Starts work from a destructor, which may run after the runtime has gone.
-pub(crate) fn detach(work: impl Future<Output = ()> + Send + 'static) {
-    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-        runtime.spawn(work);
-    }
-}
-
 pub(crate) fn fresh_id() -> Id {
     Id::from_random(rand::random())
 }

@@ -33,6 +33,9 @@ pub struct PolicyDecision {
     /// This request was decided before. An ALLOW here is no second permission to act.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub repeat: bool,
+    /// The action moves or pushes on something, so it must halt as soon as it cannot be supervised.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub physical: bool,
 }
 
 impl PolicyDecision {

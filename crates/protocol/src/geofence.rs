@@ -44,6 +44,11 @@ pub struct Area {
 pub type Ring = Vec<[f64; 2]>;
 
 impl Geofence {
+    /// Its size as stored, in bytes.
+    pub fn size(&self) -> usize {
+        self.0.bytes().len()
+    }
+
     /// The frame and the polygons.
     pub fn shape(&self) -> Result<Shape, String> {
         collection(&self.0.decode().map_err(|error| error.to_string())?)

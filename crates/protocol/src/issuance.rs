@@ -44,6 +44,7 @@ impl TokenSpec {
             &self.scope,
             &self.physical_constraints,
             &self.human_sponsor,
+            &self.model_binding,
             &self.extensions,
         )
     }

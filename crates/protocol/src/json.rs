@@ -176,3 +176,31 @@ impl<'de> Visitor<'de> for StrictVisitor {
         Ok(members.into())
     }
 }
+
+/// Whether an object holds more than about `bytes`. It looks at no more than that, however large the object is.
+pub fn is_larger_than(object: &Object, bytes: usize) -> bool {
+    size_within(object, bytes).is_none()
+}
+
+/// The same for any value.
+pub fn is_large_value(value: &Value, bytes: usize) -> bool {
+    left_after(value, bytes).is_none()
+}
+
+/// About how many bytes an object holds, unless that is more than `bytes`.
+pub fn size_within(object: &Object, bytes: usize) -> Option<usize> {
+    let left = object.iter().try_fold(bytes, |left, (key, member)| left_after(member, left.checked_sub(key.len())?));
+    left.map(|left| bytes - left)
+}
+
+fn left_after(value: &Value, bytes: usize) -> Option<usize> {
+    /// What a value counts for besides its text.
+    const VALUE_BYTES: usize = 16;
+    let left = bytes.checked_sub(VALUE_BYTES)?;
+    match value {
+        Value::String(text) => left.checked_sub(text.len()),
+        Value::Array(items) => items.iter().try_fold(left, |left, item| left_after(item, left)),
+        Value::Object(object) => size_within(object, left).map(|size| left - size),
+        _ => Some(left),
+    }
+}

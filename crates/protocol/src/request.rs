@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::json::{self, Object};
 use crate::{Did, Id, Label, Magnitude, Problem, Timestamp};
 
+const MAX_JOINTS: usize = 256;
+const MAX_FRAME_BYTES: usize = 256;
+
 /// A request to act.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -54,6 +57,16 @@ impl SintRequest {
             Some(Ok(request)) if request.nesting() <= max_nesting => Ok(request),
             _ => json::parse(bytes, max_nesting),
         }
+    }
+
+    /// Refuses a member outside the parameters that is too large, since the ledger holds those whole.
+    pub fn check_limits(&self) -> Result<(), Problem> {
+        let impact = self.requested_action.estimated_physical_impact.as_ref();
+        if impact.is_some_and(|impact| impact.affected_joints.len() > MAX_JOINTS) {
+            let field = "requestedAction.estimatedPhysicalImpact.affectedJoints";
+            return Err(Problem::invalid(field, format!("the limit is {MAX_JOINTS} joints")));
+        }
+        self.context_snapshot.as_ref().map_or(Ok(()), Context::check_limits)
     }
 
     /// The token that the request names, if it names one by a well-formed id.
@@ -122,6 +135,18 @@ pub struct Context {
     pub environment_class: Option<Environment>,
     #[serde(rename = "rosclaw_session_id", skip_serializing_if = "Option::is_none")]
     pub rosclaw_session_id: Option<Label>,
+}
+
+impl Context {
+    /// Refuses a member that is too large.
+    pub fn check_limits(&self) -> Result<(), Problem> {
+        match self.position.as_ref().and_then(|position| position.frame.as_ref()) {
+            Some(frame) if frame.len() > MAX_FRAME_BYTES => {
+                Err(Problem::invalid("contextSnapshot.position.frame", format!("the limit is {MAX_FRAME_BYTES} bytes")))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// The kind of place, from the least risky to the most.

@@ -12,6 +12,9 @@ use crate::{Problem, cbor, json, text};
 
 const MAX_PATTERNS: usize = 1000;
 const MAX_PATTERN_BYTES: usize = 1024;
+const MAX_NAMES: usize = 1000;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_REFERENCE_BYTES: usize = 8192;
 
 /// What an agent may do, signed by the gateway. It is no secret: acting takes a credential.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +69,7 @@ impl Token {
             &self.scope,
             &self.physical_constraints,
             &self.human_sponsor,
+            &self.model_binding,
             &self.extensions,
         )
     }
@@ -78,6 +82,7 @@ pub(crate) fn check_members(
     scope: &Scope,
     physical_constraints: &PhysicalConstraints,
     human_sponsor: &HumanSponsor,
+    model_binding: &ModelBinding,
     extensions: &Extensions,
 ) -> Result<(), Problem> {
     if tier >= Tier::T1 && physical_constraints.e_stop_binding.is_none() {
@@ -91,6 +96,24 @@ pub(crate) fn check_members(
         if patterns.len() > MAX_PATTERNS || patterns.iter().any(|pattern| pattern.len() > MAX_PATTERN_BYTES) {
             let limit = format!("the limit is {MAX_PATTERNS} patterns of {MAX_PATTERN_BYTES} bytes each");
             return Err(Problem::invalid(format!("scope.{name}"), limit));
+        }
+    }
+    if model_binding.allowed_backends.len() > MAX_NAMES {
+        return Err(Problem::invalid("modelBinding.allowedBackends", format!("the limit is {MAX_NAMES} names")));
+    }
+    if model_binding.rosclaw_audit_ref.as_ref().is_some_and(|reference| reference.len() > MAX_REFERENCE_BYTES) {
+        let limit = format!("the limit is {MAX_REFERENCE_BYTES} bytes");
+        return Err(Problem::invalid("modelBinding.rosclaw_audit_ref", limit));
+    }
+    for (field, names) in [
+        ("extensions.quorum.approvers", extensions.quorum.as_ref().map(|quorum| &quorum.approvers)),
+        ("extensions.sip.scopes", extensions.sip.as_ref().map(|sip| &sip.scopes)),
+    ] {
+        if names.is_some_and(|names| names.len() > MAX_NAMES || names.iter().any(|name| name.len() > MAX_NAME_BYTES)) {
+            return Err(Problem::invalid(
+                field,
+                format!("the limit is {MAX_NAMES} names of {MAX_NAME_BYTES} bytes each"),
+            ));
         }
     }
     if let Some(contact) = human_sponsor.escalation_contact.as_deref().filter(|contact| !is_uri(contact)) {
@@ -242,6 +265,9 @@ pub struct Extensions {
     pub quorum: Option<Quorum>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sip: Option<SipAuthority>,
+    /// The holder is a bridge that an admin trusts, so its hints may also loosen.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub trusted_bridge: bool,
     /// The profile that `token apply` made the token from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<Label>,

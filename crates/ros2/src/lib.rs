@@ -4,7 +4,6 @@
 pub mod dds;
 pub mod rosbridge;
 
-mod gateway;
 mod guard;
 mod messages;
 mod names;
@@ -15,11 +14,19 @@ mod settings;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use gateway::Access;
 pub use settings::Settings;
 
-/// How long the last zeros, cancellations and outcomes get to leave.
-const FAREWELL: Duration = Duration::from_millis(400);
+/// How long the robot gets to confirm its last halt, and the gateway to take the outcomes.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+/// Where the gateway is, and who the bridge is to it.
+pub struct Access {
+    pub locate: countersign_bridge::Locate,
+    /// Of the token that the bridge acts as.
+    pub credential: String,
+    /// Of an operator with the `sensor` role.
+    pub sensor_credential: Option<String>,
+}
 
 /// A running bridge.
 pub struct Bridge {
@@ -37,6 +44,8 @@ impl Bridge {
     /// Halts the robot, and lets nothing more through.
     pub async fn close(self) {
         self.guard.note(|condition| condition.closing = true);
-        tokio::time::sleep(FAREWELL).await;
+        if tokio::time::timeout(FAREWELL, self.guard.supervisor.settled()).await.is_err() {
+            tracing::error!("the bridge ends with a halt that is not confirmed, or not on the record");
+        }
     }
 }

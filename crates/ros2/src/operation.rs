@@ -68,7 +68,7 @@ impl Operation {
 
     /// The SintRequest. It has no context: that comes from the sensors alone.
     pub(crate) fn request(&self, duration: Option<Duration>) -> Value {
-        let (tool, name, body) = self.wording();
+        let (tool, name, body) = self.kind.wording();
         let typed = self.type_name.as_deref().map(|type_name| ("type", type_name.into()));
         let members: [Option<(_, Value)>; 3] =
             [Some((name, (*self.name).into())), typed, body.map(|body| (body, self.body.clone()))];
@@ -92,16 +92,22 @@ impl Operation {
     }
 
     fn tool(&self) -> String {
-        format!("{} {}", self.wording().0, self.name)
+        format!("{} {}", self.kind.tool(), self.name)
+    }
+}
+
+impl Kind {
+    pub(crate) fn tool(self) -> &'static str {
+        self.wording().0
     }
 
     /// The tool's name, and the parameters that hold the ROS name and the body.
-    fn wording(&self) -> (&'static str, &'static str, Option<&'static str>) {
-        match self.kind {
-            Kind::Subscription => ("ros2.subscribe", "topic", None),
-            Kind::Call => ("ros2.call_service", "topic", Some("args")),
-            Kind::Goal => ("ros2.send_goal", "action", Some("goal")),
-            Kind::Velocity(_) | Kind::Stop | Kind::Pose | Kind::Message => ("ros2.publish", "topic", Some("msg")),
+    fn wording(self) -> (&'static str, &'static str, Option<&'static str>) {
+        match self {
+            Self::Subscription => ("ros2.subscribe", "topic", None),
+            Self::Call => ("ros2.call_service", "topic", Some("args")),
+            Self::Goal => ("ros2.send_goal", "action", Some("goal")),
+            Self::Velocity(_) | Self::Stop | Self::Pose | Self::Message => ("ros2.publish", "topic", Some("msg")),
         }
     }
 }

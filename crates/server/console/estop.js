@@ -64,13 +64,14 @@ export const isStopping = () => unheard > 0;
 
 function draw() {
   const [state, headline, detail] = standing();
-  const stops = live.connection === "connected" ? (live.overview?.stops ?? []) : [];
-  const next = JSON.stringify([state, headline, detail, stops.length]);
+    const { stops = [], unconfirmed = [] } = (live.connection === "connected" && live.overview) || {};
+  const [canClear, hasMore] = [stops.length > 0 && holds("approver"), stops.length > 1 || unconfirmed.length > 0];
+  const next = JSON.stringify([state, headline, detail, canClear, hasMore]);
   if (next === shown) return;
   shown = next;
   document.body.dataset.state = state;
   fill(words, h("strong", {}, headline), " ", h("span", {}, detail));
-  fill(actions, stops.length > 0 && holds("approver") && button("Clear…", clear));
+  fill(actions, canClear ? button("Clear…", clear) : hasMore && button("Details…", showDetails));
 }
 
 /** @returns {[string, string, string]} */
@@ -80,15 +81,22 @@ function standing() {
   if (connection === "lost")
     return ["lost", "Connection lost. Reconnecting…", "This page is stale, and cannot stop anything."];
   if (!overview) return ["connecting", "Connecting…", ""];
-  const { stops } = overview;
-  const fault = trouble(overview);
+    const { stops, unconfirmed } = overview;
+  const doubt = unconfirmed.length ? `NOT CONFIRMED: ${count(unconfirmed.length, "halt")}. It may still be moving.` : "";
+  const fault = [doubt, trouble(overview)].filter(Boolean).join(" ");
   const total = stops.find(({ agentDID }) => !agentDID);
-  if (total) return ["stopped", "EVERYTHING IS STOPPED", fault || `since ${clock(total.at)}: ${total.reason}`];
-  if (stops.length) {
-    const who = stops.length > 1 ? count(stops.length, "agent") : agentName(stops[0].agentDID ?? "");
-    return ["partly-stopped", `STOPPED: ${who}`, fault || "Other agents are running."];
+  if (total) {
+    const others = stops.length > 1 ? `${count(stops.length, "stop")} hold, one ` : "";
+    const headline = doubt ? "EVERYTHING IS TOLD TO STOP" : "EVERYTHING IS STOPPED";
+    return ["stopped", headline, fault || `${others}since ${clock(total.at)}: ${total.reason}`];
   }
-  return fault ? ["troubled", "Every request is being deferred.", fault] : ["running", "Running", "No e-stop holds."];
+  if (stops.length) {
+    const agents = [...new Set(stops.map(({ agentDID }) => agentDID ?? ""))];
+    const who = agents.length > 1 ? count(agents.length, "agent") : agentName(agents[0]);
+    return ["partly-stopped", `${doubt ? "TOLD TO STOP" : "STOPPED"}: ${who}`, fault || "Other agents are running."];
+  }
+  if (trouble(overview)) return ["troubled", "Every request is being deferred.", fault];
+  return doubt ? ["troubled", "Running", doubt] : ["running", "Running", "No e-stop holds."];
 }
 
 /** @param {Overview} overview */
@@ -98,34 +106,53 @@ function trouble({ outage, brokenAt, clockBehind }) {
   return clockBehind ? "The clock is behind the ledger. See Activity." : "";
 }
 
+/** @param {Stop} stop */
+function stopLabel({ agentDID, by, at, reason }) {
+  return h(
+    "span",
+    {},
+    h("strong", {}, agentDID ? agentName(agentDID) : "Everything"),
+    " ",
+    h("small", {}, `Stopped by ${agentName(operatorName(by))} at ${clock(at)}: `, reason),
+  );
+}
+
+function unconfirmedHalts() {
+  return (live.overview?.unconfirmed ?? []).map(({ agentDID, what, since }) =>
+    h("p", {}, h("strong", {}, "Not confirmed: "), `${agentName(agentDID)}, told to halt at ${clock(since)}: `, what),
+  );
+}
+
+function showDetails() {
+  const stops = (live.overview?.stops ?? []).map((stop) => h("p", {}, stopLabel(stop)));
+  return ask({ title: "Stops and halts", body: [unconfirmedHalts(), stops], submit: "Close", async action() {} });
+}
+
+/** It names the stops that it shows, so one that comes while it is open stays. */
 function clear() {
   const stops = live.overview?.stops ?? [];
-  const choice = (/** @type {Stop} */ { agentDID, by, at, reason }, /** @type {number} */ index) =>
+  const choice = (/** @type {Stop} */ stop, /** @type {number} */ index) =>
     h(
       "label",
       { class: "choice" },
       h("input", { type: "checkbox", name: `stop-${index}`, checked: stops.length === 1 }),
-      h(
-        "span",
-        {},
-        h("strong", {}, agentDID ? agentName(agentDID) : "Everything"),
-        h("small", {}, `Stopped by ${agentName(operatorName(by))} at ${clock(at)}: `, reason),
-      ),
+      stopLabel(stop),
     );
   return ask({
     title: "Let agents run again?",
     body: [
       note("Check that it is safe first. Requests and leases that the stop ended do not come back."),
+      unconfirmedHalts(),
       stops.map(choice),
       field("Why is it safe?", { name: "reason" }, "Optional. It goes into the ledger."),
     ],
     submit: "Clear the stop",
     async action(values) {
-      const chosen = stops.filter((_, index) => values[`stop-${index}`]);
-      if (!chosen.length) throw new Error("Choose a stop to clear.");
+      const stopIds = stops.filter((_, index) => values[`stop-${index}`]).map(({ stopId }) => stopId);
+      if (!stopIds.length) throw new Error("Choose a stop to clear.");
       await guarded(async (bearer) => {
-        for (const { agentDID } of chosen)
-          await post("/v1/estop/clear", { agentDID, reason: values.reason || null }, bearer);
+        const { stopped } = await post("/v1/estop/clear", { stopIds, reason: values.reason || null }, bearer);
+        if (stopped) toast("Another stop still holds.");
       });
     },
   });

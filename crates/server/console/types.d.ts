@@ -31,7 +31,15 @@ interface Operator {
   passkeys: Passkey[];
 }
 
+interface Unconfirmed {
+  agentDID: string;
+  what: string;
+  since: string;
+}
+
 interface Stop {
+  stopId: string;
+
   agentDID: string | null;
   reason: string;
   by: string;
@@ -41,7 +49,9 @@ interface Stop {
 interface Overview {
   now: string;
   events: number;
-  stops: Stop[];
+    stops: Stop[];
+  unconfirmed: Unconfirmed[];
+
   waiting: number;
   queueRevision: string;
   outage: string | null;

@@ -10,19 +10,18 @@ use countersign_gate::Caller;
 use countersign_mcp::Hub;
 use countersign_protocol::{Code, Problem, text};
 use countersign_traces::Tracer;
-use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
-use tokio::sync::{Semaphore, watch};
+use hyper::{HeaderMap, Method};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
 
+use crate::connections::{Connections, Owner};
 use crate::console::{self, Door};
 use crate::front::Parts;
-use crate::http::{Api, Response, problem};
+use crate::http::{Api, BodyBudget, Response, problem};
 use crate::relay::Relay;
 use crate::{Limits, routes};
-
-/// How many bodies of the largest size may be in memory at once.
-const LARGE_BODIES: usize = 4;
 
 /// The gateway as its handlers see it.
 pub struct App {
@@ -31,8 +30,10 @@ pub struct App {
     pub mcp: Arc<Hub>,
     pub limits: Limits,
     pub(crate) api: Api,
-    /// A budget, in bytes, for bodies that are not small.
-    pub(crate) large_bodies: Arc<Semaphore>,
+    pub(crate) large_bodies: BodyBudget,
+    pub(crate) connections: Arc<Connections>,
+    /// The runtime of whatever a handler starts.
+    pub(crate) actions: Handle,
     pub(crate) unauthenticated: AtomicU64,
     pub(crate) closing: watch::Sender<bool>,
     pub(crate) door: Door,
@@ -64,7 +65,9 @@ impl App {
             mcp,
             limits,
             api: routes::api(),
-            large_bodies: Semaphore::new(LARGE_BODIES * limits.request_bytes as usize).into(),
+            large_bodies: BodyBudget::new(limits.request_bytes as usize),
+            connections: parts.connections.clone(),
+            actions: parts.lanes.actions().clone(),
             unauthenticated: AtomicU64::new(0),
             closing: watch::Sender::new(false),
             hosts: config.hosts.iter().cloned().chain(config.public_host().map(String::from)).collect(),
@@ -105,6 +108,21 @@ impl App {
             Some(credential) => self.engine.authenticate(credential),
             None => self.door.credentials(headers).find_map(|credential| self.engine.authenticate(&credential)),
         }
+    }
+
+    /// Whose a request is, and whether anyone may ask it of the control lane.
+    pub(crate) fn owner_of(&self, request: &hyper::Request<Incoming>) -> (Owner, bool) {
+        let path = request.uri().path();
+        let owner = match self.caller(request.headers()).as_deref().map(Caller::authority) {
+            None => Owner::Stranger,
+            Some(None) if path == "/v1/context" => Owner::Sensor,
+            Some(None) => Owner::Operator,
+            Some(Some(own)) if path == "/v1/halts" || (path == "/v1/estop" && request.method() == Method::POST) => {
+                Owner::HaltsOf(own.tree())
+            }
+            Some(Some(own)) => Owner::Tree(own.tree()),
+        };
+        (owner, path == "/v1/health")
     }
 
     pub(crate) async fn respond(self: Arc<Self>, request: hyper::Request<Incoming>) -> Response {

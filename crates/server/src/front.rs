@@ -18,7 +18,9 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::connections::Connections;
 use crate::http::{Response, problem};
+use crate::lanes::Lanes;
 use crate::relay::{Relay, is_relayed};
 use crate::{App, Limits, ServerConfig, console};
 
@@ -41,7 +43,7 @@ const READS: [&str; 14] = [
 ];
 
 /// These have an answer of their own for "not now", and may carry a stop action, so they never wait for a writer.
-const DECISIONS: [&str; 3] = ["/v1/intercept", "/v1/intercept/batch", "/v1/mcp/calls"];
+const DECISIONS: [&str; 4] = ["/v1/intercept", "/v1/intercept/batch", "/v1/calls", "/v1/mcp/calls"];
 
 /// How long any other request waits for a take-over.
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(5);
@@ -58,10 +60,12 @@ pub(crate) struct Parts {
     pub(crate) mcp: McpConfig,
     pub(crate) address: SocketAddr,
     pub(crate) tracer: Option<Tracer>,
+    pub(crate) lanes: Arc<Lanes>,
+    pub(crate) connections: Arc<Connections>,
 }
 
 pub(crate) struct Front {
-    parts: Parts,
+    pub(crate) parts: Parts,
     duty: watch::Receiver<Duty>,
     app: RwLock<Arc<App>>,
     relay: Arc<Relay>,

@@ -4,8 +4,10 @@ pub mod http;
 
 mod app;
 mod config;
+mod connections;
 mod console;
 mod front;
+mod lanes;
 mod listener;
 mod relay;
 mod routes;

@@ -13,6 +13,8 @@ use countersign_mcp::McpConfig;
 use countersign_protocol::json;
 use countersign_traces::Tracer;
 use futures_util::FutureExt;
+use futures_util::future::Abortable;
+use http_body_util::Either;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -20,12 +22,14 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
+
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use crate::connections::{Admitted, Connections};
 use crate::front::{Front, Parts};
-use crate::http::WriteTimeout;
+use crate::http::Socket;
+use crate::lanes::{Lane, Lanes};
 use crate::relay::Contact;
 use crate::{App, Limits, ServerConfig};
 
@@ -34,6 +38,9 @@ const DRAIN: Duration = Duration::from_secs(10);
 
 /// How long a refused body is read and thrown away, so that its sender gets to read the refusal.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// What Linux says when this process, or the whole system, may open no more files.
+const OUT_OF_FILES: [i32; 2] = [24, 23];
 
 const BACKLOG: u32 = 4096;
 const MAX_HEAD_BYTES: usize = 256 << 10;
@@ -53,6 +60,8 @@ pub enum ServerError {
     HalfTls,
     #[error("{}: {}", .0.display(), .1)]
     Tls(PathBuf, String),
+    #[error("cannot start a thread: {0}")]
+    Threads(io::Error),
     #[error("the broker cannot start: {0}")]
     Broker(countersign_protocol::Problem),
 }
@@ -85,7 +94,8 @@ impl Server {
             _ => return Err(ServerError::HalfTls),
         };
         let (tls, certificate) = tls.unzip();
-        let listener = listen(address).map_err(cannot_listen)?;
+        let lanes = Lanes::start().map_err(ServerError::Threads)?;
+        let listener = listen(address, &lanes).map_err(cannot_listen)?;
         let mut reachable = listener.local_addr().map_err(cannot_listen)?;
         if reachable.ip().is_unspecified() {
             reachable.set_ip(if reachable.is_ipv4() {
@@ -99,7 +109,9 @@ impl Server {
             let address = advertised(config, listener.local_addr().map_err(cannot_listen)?)?;
             engine.advertise(json::to_bytes(&Contact { address, certificate: certificate.map(|own| own.to_vec()) }));
         }
-        let parts = Parts { engine, config: config.clone(), limits, mcp, address: reachable, tracer };
+        let connections = Connections::new(limits.connections as usize);
+        let parts =
+            Parts { engine, config: config.clone(), limits, mcp, address: reachable, tracer, lanes, connections };
         Ok(Self { listener, tls, url, front: Front::new(parts).await.map_err(ServerError::Broker)? })
     }
 
@@ -116,31 +128,18 @@ impl Server {
     /// Serves until `shutdown`, then lets the requests in hand finish.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
         let Self { listener, tls, front, .. } = self;
-        let connections = Arc::new(Semaphore::new(front.limits().connections as usize));
-        let accept = async {
-            while let Ok(place) = connections.clone().acquire_owned().await {
-                match listener.accept().await {
-                    Ok((stream, _)) => {
-                        _ = tokio::spawn(connection(front.clone(), tls.clone(), stream).map(move |_| drop(place)))
-                    }
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot accept a connection");
-                        sleep(Duration::from_millis(100)).await;
-                    }
-                }
-            }
-        };
+        let accepting = front.parts.lanes.handle(Lane::Control).spawn(accept(listener, tls, front.clone()));
         tokio::select! {
-            () = accept => {}
             () = front.keep_up() => {}
             () = shutdown => {}
         }
-        drop(listener);
+        accepting.abort();
         let app = front.app();
         front.closing.send_replace(true);
         app.closing.send_replace(true);
+        app.engine.drain();
         app.mcp.drain();
-        let drained = async { (connections.acquire_many(app.limits.connections).await, app.broker.drain().await) };
+        let drained = async { (front.parts.connections.all_closed().await, app.broker.drain().await) };
         if timeout(DRAIN, drained).await.is_err() {
             tracing::warn!("some connections or calls did not finish in time");
         }
@@ -148,7 +147,30 @@ impl Server {
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, front: Arc<Front>) {
+    let Parts { lanes, connections, .. } = &front.parts;
+    loop {
+        connections.have_room().await;
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let (admitted, eviction) = connections.admit();
+                let own = admitted.connection.clone();
+                let serving = Abortable::new(connection(front.clone(), tls.clone(), stream, admitted), eviction);
+                lanes.serve(own, serving.map(drop).boxed());
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                if error.raw_os_error().is_some_and(|code| OUT_OF_FILES.contains(&code)) {
+                    connections.evict();
+                }
+                sleep(Duration::from_millis(10)).await;
+            }
+        }
+    }
+}
+
+fn listen(address: SocketAddr, lanes: &Lanes) -> io::Result<TcpListener> {
+    let _control = lanes.handle(Lane::Control).enter();
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
@@ -179,19 +201,38 @@ fn acceptor(certificate: &Path, key: &Path) -> Result<(TlsAcceptor, CertificateD
     Ok((Arc::new(config).into(), own))
 }
 
-async fn connection(front: Arc<Front>, tls: Option<TlsAcceptor>, stream: TcpStream) -> io::Result<()> {
+async fn connection(
+    front: Arc<Front>,
+    tls: Option<TlsAcceptor>,
+    stream: TcpStream,
+    admitted: Admitted,
+) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let patience = front.limits().client_timeout.into();
-    let stream = WriteTimeout::new(stream, patience);
+    let stream = Socket::new(stream, admitted.connection.clone(), patience);
     match tls {
-        Some(tls) => Box::pin(async { serve(front, timeout(patience, tls.accept(stream)).await??).await }).await,
-        None => serve(front, stream).await,
+        Some(tls) => {
+            Box::pin(async { serve(front, timeout(patience, tls.accept(stream)).await??, &admitted).await }).await
+        }
+        None => serve(front, stream, &admitted).await,
     }
 }
 
-async fn serve(front: Arc<Front>, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+async fn serve(
+    front: Arc<Front>,
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    admitted: &Admitted,
+) -> io::Result<()> {
     {
-        let service = service_fn(|request| front.respond(request).map(Ok::<_, Infallible>));
+        let service = service_fn(|request| async {
+            let (owner, may_stay) = front.app().owner_of(&request);
+            admitted.begin(owner, may_stay).await;
+            let response = front.respond(request).await;
+            if matches!(response.body(), Either::Left(_)) {
+                admitted.end();
+            }
+            Ok::<_, Infallible>(response)
+        });
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())

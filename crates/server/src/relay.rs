@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use countersign_engine::{Duty, Engine, Pulse, Stopped};
+use countersign_engine::{Duty, Engine, Pulse, StopStatus, Stopped};
 use countersign_gate::StopRequest;
 use countersign_protocol::{Code, Problem, json};
 use futures_util::{StreamExt, future};
@@ -116,6 +116,12 @@ impl Relay {
             true => serde_json::from_slice(&body).ok().filter(|stopped: &Stopped| stopped.recorded).map(Ok),
             false => serde_json::from_slice(&body).ok().filter(|refusal: &Problem| refusal.status < 500).map(Err),
         }
+    }
+
+    /// The stops as the writer has them, unless one is still waiting here.
+    pub(crate) async fn stops(self: &Arc<Self>, head: &Parts) -> Option<StopStatus> {
+        let (is_success, body) = self.ask(head, Bytes::new(), STOP_PATIENCE).await?;
+        serde_json::from_slice(&body).ok().filter(|_| is_success && !self.engine.has_latched_stop())
     }
 
     /// Whether the writer can be reached from here, and answers this request with success.

@@ -114,7 +114,7 @@ impl Interface {
             Err(miss) if miss.fault.effect == Effect::DidNotHappen && !miss.transient && !path.ends_with(".json") => {
                 return Ok(Self { url: registered, is_json_rpc: true, tenant: None });
             }
-            card => card?.json()?,
+            card => call.json(card?).await?,
         };
         let offered = card.get("supportedInterfaces").and_then(Value::as_array).into_iter().flatten();
         let usable = offered.filter_map(|offer| {
@@ -139,7 +139,7 @@ impl Interface {
     }
 
     async fn ask(&self, call: &Call<'_>, operation: Operation<'_>) -> Result<Value, Miss> {
-        let mut reply = call.exchange(self.request(call, operation)).await?.json()?;
+        let mut reply = call.json(call.exchange(self.request(call, operation)).await?).await?;
         if !self.is_json_rpc {
             return Ok(reply);
         }

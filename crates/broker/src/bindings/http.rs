@@ -10,7 +10,7 @@ use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, 
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 
-use super::{Call, Miss, max_reply_bytes};
+use super::{Call, LARGE_BYTES, Miss, max_reply_bytes};
 
 const MAX_REDIRECTS: usize = 5;
 
@@ -58,14 +58,12 @@ impl Request {
     }
 }
 
-impl Received {
-    pub(super) fn json(&self) -> Result<Value, Miss> {
-        json::value(&self.body, json::MAX_NESTING)
-            .map_err(|fault| Miss::unusable("its reply is not JSON").saying(fault.detail))
-    }
-}
-
 impl Call<'_> {
+    pub(super) async fn json(&self, Received { body, .. }: Received) -> Result<Value, Miss> {
+        let read = self.compute(body.len() > LARGE_BYTES, move || json::value(&body, json::MAX_NESTING));
+        read.await?.map_err(|fault| Miss::unusable("its reply is not JSON").saying(fault.detail))
+    }
+
     /// The endpoint's address, for a binding that puts no parameter in it.
     pub(super) fn url(&self) -> Result<Url, Miss> {
         super::template::check(self.endpoint.url.as_deref(), false)

@@ -17,10 +17,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use countersign_engine::{Share, without_panic};
 use countersign_gate::{Caller, Effect, FaultCode, IntentFault};
 use countersign_protocol::json::Object;
 use countersign_protocol::sip::{Binding, Endpoint};
-use countersign_protocol::{Digest, Period, Problem, text};
+use countersign_protocol::{Digest, Period, Problem, json, text};
 use parking_lot::Mutex;
 use reqwest::RequestBuilder;
 use serde_json::Value;
@@ -75,6 +76,9 @@ pub(crate) enum Withdrawal {
     By(Box<RequestBuilder>),
 }
 
+/// Work on a larger reply is heavy.
+const LARGE_BYTES: usize = 8 << 10;
+
 /// What a binding brings back.
 struct Returned {
     result: Value,
@@ -126,7 +130,7 @@ impl Call<'_> {
         let (mut effect, mut backoff) = (Effect::DidNotHappen, FIRST_BACKOFF);
         let secrets = credentials::Secrets::of(self.endpoint);
         let Returned { mut result, is_markdown } = loop {
-            let mut miss = match self.once().await {
+            let mut miss = match self.once_without_panic().await {
                 Ok(returned) => break returned,
                 Err(miss) => miss,
             };
@@ -140,10 +144,28 @@ impl Call<'_> {
             sleep(backoff).await;
             (retries, backoff) = (retries - 1, LONGEST_BACKOFF.min(backoff * 2));
         };
-        secrets.hide_within(&mut result);
-        let answer = Answer::of_result(result, is_markdown, self.intent.id())
-            .map_err(|fault| Miss::unusable("its Response Envelope is not valid").saying(fault.detail))?;
-        Ok(answer.in_format(self.intent.envelope.desired_outcome.output_format.as_deref()))
+        let (id, format) = (self.intent.id().to_owned(), self.intent.envelope.desired_outcome.output_format.clone());
+        let answer = self.compute(json::is_large_value(&result, LARGE_BYTES), move || {
+            secrets.hide_within(&mut result);
+            Answer::of_result(result, is_markdown, &id).map(|answer| answer.in_format(format.as_deref()))
+        });
+        answer.await?.map_err(|fault| Miss::unusable("its Response Envelope is not valid").saying(fault.detail))
+    }
+
+    /// Does `work` on what a responder gave: if that is large, on the threads of the caller's tree.
+    async fn compute<T: Send + 'static>(
+        &self,
+        is_large: bool,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Miss> {
+        let done = if is_large { Share::heavy(self.caller).compute(|| Ok(work())).await } else { Ok(work()) };
+        done.map_err(|problem| Miss::upstream(Effect::Unknown, problem.detail))
+    }
+
+    /// A responder's words go through other people's parsers.
+    async fn once_without_panic(&self) -> Result<Returned, Miss> {
+        let returned = without_panic(async { Ok(self.once().await) }).await;
+        returned.unwrap_or_else(|problem| Err(Miss::upstream(Effect::Unknown, problem.detail)))
     }
 
     async fn once(&self) -> Result<Returned, Miss> {

@@ -33,7 +33,7 @@ pub(super) async fn call(call: &Call<'_>) -> Result<Value, Miss> {
         Some(folder) => json!({ "passages": from_folder(call, folder, &query, collection, &filters, limit).await? }),
         None => {
             let asked = json!({ "query": query, "collection": collection, "filters": filters, "max_results": limit });
-            let reply = call.exchange(Request::json(Method::POST, call.url()?, Some(&asked))).await?.json()?;
+            let reply = call.json(call.exchange(Request::json(Method::POST, call.url()?, Some(&asked))).await?).await?;
             from_service(reply, limit)?
         }
     };
@@ -64,7 +64,7 @@ async fn from_folder(
         Some(_) => return Err(Miss::bad_parameters("`collection` must be the name of a folder")),
     };
     let (cached, path, query) = (call.choice.entry.cache.folder.clone(), path.to_owned(), query.to_owned());
-    let search = tokio::task::spawn_blocking(move || {
+    let search = call.compute(true, move || {
         let mut cached = cached.lock();
         // An index that failed half way is made afresh the next time.
         let mut folder = cached.take().map_or_else(|| Folder::new(path.into()), Ok)?;
@@ -72,8 +72,7 @@ async fn from_folder(
         *cached = Some(folder);
         Ok(passages)
     });
-    let found: Result<_, Box<dyn std::error::Error + Send + Sync>> =
-        search.await.unwrap_or_else(|error| Err(error.into()));
+    let found: Result<_, Box<dyn std::error::Error + Send + Sync>> = search.await?;
     found.map_err(|error| Miss::upstream(Effect::DidNotHappen, format!("the folder cannot be searched: {error}")))
 }
 

@@ -32,13 +32,14 @@ pub(super) fn check(endpoint: &Endpoint) -> Result<(), (&'static str, String)> {
 pub(super) async fn call(call: &Call<'_>) -> Result<Returned, Miss> {
     let received = call.exchange(request(call).map_err(Miss::bad_parameters)?).await?;
     let Received { media_type, body } = &received;
+    let is_markdown = media_type == "text/markdown";
     let result = match str::from_utf8(json::without_bom(body)) {
         Ok("") => Value::Null,
-        _ if media_type == "application/json" || media_type.ends_with("+json") => received.json()?,
+        _ if media_type == "application/json" || media_type.ends_with("+json") => call.json(received).await?,
         Ok(text) => text.into(),
         Err(_) => json!({ "media_type": media_type, "base64": BASE64_STANDARD.encode(body) }),
     };
-    Ok(Returned { result, is_markdown: media_type == "text/markdown" })
+    Ok(Returned { result, is_markdown })
 }
 
 fn request(call: &Call) -> Result<Request, String> {

@@ -6,6 +6,7 @@ mod openapi;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use countersign_engine::Share;
 use countersign_gate::Caller;
 use countersign_protocol::sip::IoSchema;
 use countersign_protocol::{Label, Problem, Role, text};
@@ -14,7 +15,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Broker;
-use crate::broker::blocking;
 
 /// So much of a description is kept.
 const MAX_WORDS_BYTES: usize = 2000;
@@ -52,7 +52,7 @@ impl Broker {
     pub async fn import(&self, caller: &Arc<Caller>, import: Import) -> Result<Imported, Problem> {
         caller.require(&[Role::Admin])?;
         let (capabilities, skipped) = match (&import.openapi, &import.mcp) {
-            (Some(_), None) => blocking(move || openapi::capabilities(&import)).await?,
+            (Some(_), None) => Share::heavy(caller).compute(move || openapi::capabilities(&import)).await?,
             (None, Some(server)) => (mcp::capabilities(self, caller, server).await?, Vec::new()),
             _ => return Err(Problem::invalid("openapi", "give either this or `mcp`")),
         };

@@ -6,7 +6,7 @@ mod index;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use countersign_engine::{Engine, Sealed};
+use countersign_engine::{Engine, Sealed, Share};
 use countersign_gate::{Caller, Registered};
 use countersign_protocol::sip::{Binding, Capability, Endpoint};
 use countersign_protocol::{Code, Label, Problem, Role, cbor, json, text};
@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 pub(crate) use self::check::is_extension_key;
 pub(crate) use self::index::Index;
 use crate::bindings::{Cache, credentials, template};
-use crate::broker::{blocking, to_its_end};
+use crate::broker::to_its_end;
 use crate::{Broker, store};
 
 #[derive(Default)]
@@ -116,14 +116,14 @@ impl Broker {
         let (broker, caller) = (self.clone(), caller.clone());
         to_its_end(async move {
             let own = broker.clone();
-            let (all, secrets) = blocking(move || own.for_the_ledger(all)).await?;
+            let (all, secrets) = Share::heavy(&caller).compute(move || own.for_the_ledger(all)).await?;
             let (_alone, own) = (broker.registry.changing.lock().await, all.clone());
             let written =
                 broker.engine.write_keeping(&caller, secrets, move |gate, caller| gate.register(caller, &own));
             let places = written.await?;
-            let entries: Vec<_> =
-                blocking(|| Ok(places.into_iter().zip(all).map(|(place, new)| Entry::new(place, new)).collect()))
-                    .await?;
+            let entries: Vec<_> = Share::heavy(&caller)
+                .compute(|| Ok(places.into_iter().zip(all).map(|(place, new)| Entry::new(place, new)).collect()))
+                .await?;
             entries.iter().for_each(|entry| broker.registry.index.write().insert(entry.clone()));
             Ok(entries.iter().map(|entry| Descriptor::of(entry.capability())).collect())
         })

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use countersign_engine::{Gated, Running, Sealed};
+use countersign_engine::{Gated, Running, Sealed, Share};
 use countersign_gate::{
     Caller, Conclusion, Deal, Effect, FaultCode, Gate, Heard, IntentFault, IntentKey, Kept, Posed, Reckoning,
 };
@@ -24,7 +24,7 @@ use super::venture::Outcome;
 use super::{Venture, Voices};
 use crate::answer::Answer;
 use crate::bindings::{self, Call, Miss};
-use crate::broker::{blocking, fresh_id};
+use crate::broker::fresh_id;
 use crate::run::{not_started, persist};
 use crate::store;
 
@@ -229,7 +229,10 @@ impl Venture {
             (Some(why), _) => failed(Miss::halted(&why)),
             (None, Some((seat, answer))) => {
                 let (own, decision) = (engine.clone(), voices.decision(seat));
-                match blocking(move || answer.conclude(&own, key.secret(Kept::Answer), decision)).await {
+                match Share::heavy(&self.caller)
+                    .compute(move || answer.conclude(&own, key.secret(Kept::Answer), decision))
+                    .await
+                {
                     Ok((conclusion, sealed)) => {
                         secrets.push(sealed);
                         Close::End(conclusion)
@@ -273,7 +276,10 @@ impl Venture {
             result: answer.and_then(|answer| answer.masked(&engine, decision).ok()?),
             ..heard
         };
-        let heard = blocking(move || Ok(heard.into_iter().map(masked).collect())).await.unwrap_or_default();
+        let heard = Share::heavy(&self.caller)
+            .compute(move || Ok(heard.into_iter().map(masked).collect()))
+            .await
+            .unwrap_or_default();
         let minutes = passes.first().zip(self.intent.label().ok()).map(|(own, intent_id)| {
             (voices.minutes(intent_id, own.decision.request_id.clone(), heard), own.decision.tier)
         });

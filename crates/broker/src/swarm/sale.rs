@@ -185,7 +185,7 @@ impl Broker {
             Err(why) => return Ok(Err(why)),
         };
         let (submission, _) = self.submission(caller, intent, choice, None, Hints::default()).await?;
-        let prospect = match self.engine.write(caller, move |gate, _| Ok(gate.prospect(submission))).await? {
+        let prospect = match self.engine.prospect(caller, submission).await? {
             Ok(prospect) => prospect,
             Err(why) => return Ok(Err(why)),
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use countersign_engine::{Gated, Running};
+use countersign_engine::{Gated, Running, Share};
 use countersign_gate::{
     Caller, Conclusion, Deal, Effect, FaultCode, IntentKey, Kept, OpenContract, OpenIntent, ReceiptRecorded, Reckoning,
     Stage,
@@ -18,7 +18,7 @@ use super::purchase::Purchase;
 use super::tender::{self, Bid};
 use crate::answer::Answer;
 use crate::bindings::Miss;
-use crate::broker::{blocking, fresh_id, unavailable};
+use crate::broker::{fresh_id, unavailable};
 use crate::policy::Rights;
 use crate::run::{not_started, persist};
 use crate::{Broker, Intent, Reply, store};
@@ -97,7 +97,10 @@ impl Venture {
         let reads = self.intent.envelope.intent.operation_class.family() == Family::Read;
         let (engine, name) = (broker.engine.clone(), key.secret(Kept::Answer));
         let ended = match answer {
-            Ok(answer) => blocking(move || answer.conclude(&engine, name, decision)).await.map_err(Miss::lost),
+            Ok(answer) => Share::heavy(&self.caller)
+                .compute(move || answer.conclude(&engine, name, decision))
+                .await
+                .map_err(Miss::lost),
             Err(miss) => Err(miss.explained(reads)),
         };
         let mut fallback = None;

@@ -39,7 +39,7 @@ pub(crate) async fn run(args: Args, context: &Context) -> Outcome {
     let access = Access {
         credential: context::credential(CREDENTIAL_VARIABLE).ok_or_else(|| Failure::CannotRun(missing()))?,
         sensor_credential: context::credential("COUNTERSIGN_SENSOR_CREDENTIAL"),
-        locate: Box::new(move || place.public_gateway().map_err(|failure| failure.message().into())),
+        locate: Box::new(move || place.locate().map_err(|failure| failure.message().into())),
     };
     let bridge = match args.transport {
         Transport::Rosbridge(options) => rosbridge::start(options, access).await,

@@ -225,7 +225,7 @@ fn the_admin_credential_goes_only_to_the_folder_s_running_gateway() {
     );
     assert!(remote.out.contains("OPERATOR_ADDED"), "{remote:?}");
     gateway.stop("KILL");
-    let ran = gateway.run(&["estop", "--json"]);
+    let ran = gateway.run(&["estop", "status", "--json"]);
     assert!(ran.status == 2 && ran.json()["error"].as_str().unwrap().contains("no gateway is running"), "{ran:?}");
     assert!(gateway.run(&["completions", "bash"]).out.contains("approvals"));
 }

@@ -211,7 +211,7 @@ async fn a_backup_restores_only_if_it_verifies_and_kept_checkpoints_show_the_rol
 async fn the_schedule_prunes_what_is_old_and_finds_a_break_by_itself() {
     let mut gateway = Gateway::start("");
     gateway.stop("TERM");
-    remove_ledger(&gateway);
+    std::fs::remove_dir_all(gateway.path("data")).unwrap();
     let (engine, admin) = engine_at(&gateway, Timestamp::from(SystemTime::now()) - Period::seconds(100 * 86_400));
     for name in ["held", "free"] {
         let spec =

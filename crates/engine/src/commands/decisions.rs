@@ -4,24 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use countersign_gate::{
-    Answer, Assessment, Caller, Decided, Gate, Hints, Outcome, Refusal, RequestStatus, SensorReport, Standing,
-    Submission,
+    Answer, Assessment, Caller, Decided, Gate, Hints, Outcome, RequestStatus, SensorReport, Standing, Submission,
 };
 use countersign_ledger::Record;
-use countersign_protocol::{Did, Label, Period, PolicyDecision, Problem, SintRequest, State, Verdict, cbor};
-use tokio::sync::broadcast;
-use tokio::time::{Instant, timeout_at};
+use countersign_protocol::{Did, Label, PolicyDecision, Problem, SintRequest, State, cbor, json};
+use tokio::time::{Instant, sleep};
 
-use crate::Engine;
-use crate::engine::{LEDGER_DOWN, OVERLOADED, Signal, unavailable};
+use crate::engine::unavailable;
 use crate::keys::fresh_id;
-use crate::sequencer::{Admission, Lane, Turn};
+use crate::watchers::News;
+use crate::workers::dispose;
+use crate::{Engine, Share};
 
-/// A request with its answer.
-pub(crate) type Answered = (Submission, Result<Answer, Problem>);
+/// A budget that runs out sends no news, so those who wait on a running request look this often.
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
-/// A budget that runs out and a sensor that falls silent send no signal, so those who wait on them look this often.
-pub(crate) const LOOK_AGAIN: Duration = Duration::from_millis(250);
+/// Whoever waits on a running request is told of a stop from the latch, if the gate has not answered by now.
+const LATCH_PATIENCE: Duration = Duration::from_millis(50);
+
+/// Larger parameters are not freed on whichever thread has them last.
+const DISPOSE_BYTES: usize = 64 << 10;
 
 impl Engine {
     /// The checks that need no state. For a large request this is the slow part, and it runs on the calling thread.
@@ -31,18 +33,40 @@ impl Engine {
         request: SintRequest,
         hints: Option<Arc<Hints>>,
     ) -> Result<Submission, Problem> {
+        request.check_limits()?;
         let assessment = Assessment::new(self.policy(), caller.require_agent()?.clone(), request, hints)?;
         Ok(self.submission(assessment))
     }
 
-    /// Decides requests, in their order and in one commit. The decisions are on disk when this returns.
+    /// The same, on the threads of the caller's tree if it could take long.
+    pub async fn prepare_fairly(
+        &self,
+        caller: &Arc<Caller>,
+        request: SintRequest,
+        hints: Option<Arc<Hints>>,
+    ) -> Result<Submission, Problem> {
+        if Assessment::is_quick(&self.policy(), caller.require_agent()?, &request) {
+            return self.prepare(caller, request, hints);
+        }
+        let (engine, own) = (self.clone(), caller.clone());
+        Share::heavy(caller).compute(move || engine.prepare(&own, request, hints)).await
+    }
+
+    /// Decides requests, in their order. The decisions are on disk when this returns.
     pub async fn decide(
         &self,
         caller: &Arc<Caller>,
         submissions: Vec<Submission>,
     ) -> Result<Vec<Result<PolicyDecision, Problem>>, Problem> {
         let answered = self.ask(caller, submissions).await?;
-        Ok(answered.into_iter().map(|(submission, answer)| self.decision(&submission, answer?)).collect())
+        let has_repeat = answered.iter().any(|(_, answer)| matches!(answer, Ok(Answer::Known(_))));
+        let tell = |engine: &Self| answered.into_iter().map(|(one, answer)| engine.decision(&one, answer?)).collect();
+        if !has_repeat {
+            return Ok(tell(self));
+        }
+        // A repeat is answered from its event, which can be large.
+        let engine = self.clone();
+        Share::light(Some(caller)).compute(move || Ok(tell(&engine))).await
     }
 
     /// What the gate would say; it records nothing. An operator names a token or agent, or gets the policy's view alone.
@@ -57,20 +81,25 @@ impl Engine {
         request: SintRequest,
         hints: Option<Arc<Hints>>,
     ) -> Result<PolicyDecision, Problem> {
+        request.check_limits()?;
+        let (engine, share) = (self.clone(), Share::heavy(caller));
         let authority = match caller.authority() {
             Some(own) => own.clone(),
             None => {
                 caller.require_overseer()?;
                 if request.token_ref.is_none() && request.agent_did.is_none() {
-                    return Gate::trial_with_hints(self.policy(), request, hints, self.now(), fresh_id());
+                    return share
+                        .compute(move || {
+                            Gate::trial_with_hints(engine.policy(), request, hints, engine.now(), fresh_id())
+                        })
+                        .await;
                 }
                 let (id, agent) = (request.token_id(), request.agent_did.clone());
                 self.read(caller, move |gate, _| gate.authority_named(id, agent.as_ref())).await?
             }
         };
-        let policy = self.policy();
-        let assessment = crate::engine::blocking(move || Assessment::new(policy, authority, request, hints)).await?;
-        self.run(Lane::of(caller), |turn| Ok(turn.gate.check(assessment))).await
+        let assess = move || Ok(engine.submission(Assessment::new(engine.policy(), authority, request, hints)?));
+        self.examine(caller, share.compute(assess).await?, |turn, one| Ok(turn.gate.check(one.into_assessment()))).await
     }
 
     /// A request's state and present decision, waiting up to `wait` for it to leave the state `from`.
@@ -82,24 +111,48 @@ impl Engine {
         from: State,
         wait: Duration,
     ) -> Result<RequestStatus, Problem> {
-        let (mut signals, deadline) = (self.shared.signals.subscribe(), Instant::now() + wait);
-        loop {
+        let deadline = Instant::now() + wait;
+        let look = async || {
             let (id, agent) = (id.clone(), agent.cloned());
-            let standing = self.read(caller, move |gate, caller| gate.standing(caller, &id, agent.as_ref())).await?;
-            let status = self.describe(&standing, None)?;
-            if status.state != from || Instant::now() >= deadline {
-                return Ok(status);
-            }
-            match status.decision.approval_id.filter(|_| from == State::Escalating) {
-                Some(approval) => {
-                    wait_for(&mut signals, deadline, |signal| signal == Signal::ApprovalClosed(approval)).await
+            let standing =
+                self.read_queued(caller, move |gate, caller| gate.standing(caller, &id, agent.as_ref())).await?;
+            Ok::<_, Problem>((self.describe(&standing, None)?, standing.authority()))
+        };
+        let watched = match caller.authority() {
+            None if !wait.is_zero() => Some(look().await?.1),
+            own => own.cloned(),
+        };
+        let (mut news, mut status) = (self.shared.watchers.subscribe(watched.as_ref()), look().await?.0);
+        while status.state == from && Instant::now() < deadline {
+            let approval = status.decision.approval_id.filter(|_| from == State::Escalating);
+            let until = if approval.is_some() { deadline } else { deadline.min(Instant::now() + LOOK_AGAIN) };
+            let matters = |news: &News| match news {
+                News::ApprovalClosed(closed) => Some(*closed) == approval,
+                News::Halted(halted) => halted.request_id == *id,
+                News::Stop(_) | News::Changed => true,
+            };
+            news.wait_for(until, matters).await;
+            let is_stoppable = from.is_running() && status.decision.execution_budget.interruptible;
+            let latched = async {
+                loop {
+                    sleep(LATCH_PATIENCE).await;
+                    if let Some(stop) = watched.as_ref().and_then(|token| self.shared.latch.covering(token)) {
+                        return stop;
+                    }
                 }
-                None => {
-                    wait_for(&mut signals, deadline.min(Instant::now() + LOOK_AGAIN), |signal| signal == Signal::Halt)
-                        .await
-                }
-            }
+            };
+            status = tokio::select! {
+                biased;
+                seen = look() => seen?.0,
+                stop = latched, if is_stoppable => status.stopped_by(&stop),
+            };
         }
+        Ok(status)
+    }
+
+    /// Withdraws the caller's own request, waiting or running, and returns its state.
+    pub async fn cancel(&self, caller: &Arc<Caller>, id: Label) -> Result<State, Problem> {
+        self.write(caller, move |gate, caller| gate.cancel(caller, &id)).await
     }
 
     /// Records the outcome of the caller's own request, and returns its state.
@@ -108,54 +161,31 @@ impl Engine {
         if outcome.result.is_some() {
             let own_id = id.clone();
             let standing = self.read(caller, move |gate, caller| gate.standing(caller, &own_id, None)).await?;
-            let decided: Decided = cbor::decode(&self.event_of(&standing)?.detail).map_err(unavailable)?;
-            result = outcome
-                .recorded_result(&decided.masked_members(&self.policy()), &|secret| self.shared.keys.mask(secret));
+            let is_large = outcome.result.as_ref().is_some_and(|result| json::is_large_value(result, DISPOSE_BYTES));
+            let (engine, share) =
+                (self.clone(), if is_large { Share::heavy(caller) } else { Share::light(Some(caller)) });
+            // The decision's event can be large too, and reading it blocks.
+            (result, outcome) = share
+                .compute(move || {
+                    let decided: Decided = cbor::decode(&engine.event_of(&standing)?.detail).map_err(unavailable)?;
+                    let masked = decided.masked_members(&engine.policy());
+                    Ok((outcome.recorded_result(&masked, &|secret| engine.shared.keys.mask(secret)), outcome))
+                })
+                .await?;
         }
         self.write(caller, move |gate, caller| gate.finish(caller, &id, &outcome, result)).await
     }
 
-    /// Takes a sensor's reading. Motion that a permit has running is checked against it.
+    /// Takes a sensor's reading. Running motion is checked against it, and rolled back if it may not go on.
     pub async fn report(&self, caller: &Arc<Caller>, report: SensorReport) -> Result<(), Problem> {
-        for tree in self.write(caller, move |gate, caller| gate.report(caller, &report)).await? {
-            let _ = self.shared.signals.send(Signal::Sensed(tree));
-        }
-        Ok(())
+        self.write(caller, move |gate, caller| gate.report(caller, &report)).await
     }
 
-    pub(crate) fn submission(&self, assessment: Assessment) -> Submission {
+    pub(crate) fn submission(&self, mut assessment: Assessment) -> Submission {
+        if json::is_larger_than(&assessment.request().requested_action.parameters, DISPOSE_BYTES) {
+            assessment.dispose_with(dispose);
+        }
         assessment.submit(&|secret| self.shared.keys.mask(secret), || fresh_id().into())
-    }
-
-    pub(crate) async fn ask(
-        &self,
-        caller: &Arc<Caller>,
-        mut submissions: Vec<Submission>,
-    ) -> Result<Vec<Answered>, Problem> {
-        let lane = Lane::of(caller);
-        loop {
-            let admitted = self.shared.queue.admit(lane, submissions.len());
-            let overloaded = admitted.is_none();
-            if overloaded && !submissions.iter().any(|submission| submission.assessment().is_stop()) {
-                return Ok(submissions.into_iter().map(|submission| self.turn_away(submission)).collect());
-            }
-            let caller = caller.clone();
-            let work = move |turn: &mut Turn| {
-                submissions.into_iter().map(|one| decide(turn, &caller, one, overloaded)).collect::<Vec<_>>()
-            };
-            let done = self.submit(admitted.unwrap_or(Admission::urgent(lane)), work).await?;
-            if done.committed {
-                let mut stats = self.shared.stats.lock();
-                for (_, answer) in &done.value {
-                    if let Ok(Answer::Decided(decision, _)) = answer {
-                        stats.count(decision);
-                    }
-                }
-                return Ok(done.value);
-            }
-            // Those decisions were lost with their commit. The gate now knows that its ledger is down.
-            submissions = done.value.into_iter().map(|(submission, _)| submission).collect();
-        }
     }
 
     pub(crate) fn decision(&self, submission: &Submission, answer: Answer) -> Result<PolicyDecision, Problem> {
@@ -165,12 +195,6 @@ impl Engine {
         }
     }
 
-    fn turn_away(&self, submission: Submission) -> Answered {
-        let decision = submission.defer(overload(), fresh_id(), self.now());
-        self.shared.stats.lock().count(&decision);
-        (submission, Ok(Answer::Decided(decision, None)))
-    }
-
     fn describe(&self, standing: &Standing, repeat: Option<&Submission>) -> Result<RequestStatus, Problem> {
         let record = self.event_of(standing)?;
         standing.status(&record.members().map_err(unavailable)?, &record.detail, record.evidence(), repeat)
@@ -178,44 +202,5 @@ impl Engine {
 
     pub(crate) fn event_of(&self, standing: &Standing) -> Result<Record, Problem> {
         self.event(standing.decided_at())
-    }
-}
-
-pub(super) fn decide(turn: &mut Turn, caller: &Caller, mut submission: Submission, overloaded: bool) -> Answered {
-    let answer = if let Some(outage) = &mut turn.outage {
-        let decision = turn
-            .gate
-            .decide_without_ledger(&submission, Refusal::defer("ledger_unavailable", Period::seconds(1), LEDGER_DOWN));
-        *if decision.decision == Verdict::Allow { &mut outage.stop_actions } else { &mut outage.deferred } += 1;
-        Ok(Answer::Decided(decision, None))
-    } else if overloaded && !submission.assessment().is_stop() {
-        Ok(Answer::Decided(turn.gate.decide_without_ledger(&submission, overload()), None))
-    } else {
-        let mut answer = turn.gate.decide(caller, &mut submission);
-        if let Ok(Answer::Decided(decision, Some(seq))) = &mut answer {
-            decision.evidence = turn.evidence(*seq);
-            if let Some(approval) = decision.approval_id.filter(|_| submission.is_masked()) {
-                turn.keep_secret(approval, cbor::encode(submission.assessment().request()));
-            }
-        }
-        answer
-    };
-    (submission, answer)
-}
-
-fn overload() -> Refusal {
-    Refusal::defer("overload", Period::millis(100), OVERLOADED)
-}
-
-/// Returns at a signal that `matters`, when signals were missed, or at the deadline.
-pub(crate) async fn wait_for(
-    signals: &mut broadcast::Receiver<Signal>,
-    deadline: Instant,
-    matters: impl Fn(Signal) -> bool,
-) {
-    while let Ok(Ok(signal)) = timeout_at(deadline, signals.recv()).await {
-        if matters(signal) {
-            return;
-        }
     }
 }

@@ -6,15 +6,16 @@ use countersign_gate::{Caller, Submission};
 use countersign_ledger::{Consistency, Inclusion, Note, Proof, ProofError, Reader};
 use countersign_protocol::{Code, PolicyDecision, Problem, PublicKey};
 
-use crate::Engine;
-use crate::engine::{blocking, unavailable};
+use crate::engine::unavailable;
 use crate::sequencer::Lane;
+use crate::{Engine, Share};
 
 impl Engine {
     /// Records what the gate would decide. It grants nothing and asks nobody.
-    pub async fn observe(&self, caller: &Arc<Caller>, mut submission: Submission) -> Result<PolicyDecision, Problem> {
+    pub async fn observe(&self, caller: &Arc<Caller>, submission: Submission) -> Result<PolicyDecision, Problem> {
         let own = caller.clone();
-        self.record(Lane::of(caller), move |turn| {
+        self.examine(caller, submission, move |turn, mut submission| {
+            turn.require_ledger()?;
             let (decision, seq) = turn.gate.observe(&own, &mut submission)?;
             Ok(PolicyDecision { evidence: seq.and_then(|seq| turn.evidence(seq)), ..decision })
         })
@@ -91,13 +92,14 @@ impl Engine {
         prove: impl FnOnce(&Reader) -> Result<T, ProofError> + Send + 'static,
     ) -> Result<T, Problem> {
         let shared = self.shared.clone();
-        blocking(move || {
-            prove(&shared.reader).map_err(|error| match error {
-                ProofError::Store(error) => unavailable(error),
-                ProofError::Untrue(_) => Problem::new(Code::Invalid, error.to_string()),
-                ProofError::Damaged(_) => Problem::new(Code::Conflict, error.to_string()),
+        Share::own()
+            .compute(move || {
+                prove(&shared.reader).map_err(|error| match error {
+                    ProofError::Store(error) => unavailable(error),
+                    ProofError::Untrue(_) => Problem::new(Code::Invalid, error.to_string()),
+                    ProofError::Damaged(_) => Problem::new(Code::Conflict, error.to_string()),
+                })
             })
-        })
-        .await
+            .await
     }
 }

@@ -9,10 +9,10 @@ use countersign_protocol::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Engine;
-use crate::engine::{blocking, unavailable};
+use crate::engine::unavailable;
 use crate::keys::{fresh_credential, fresh_id};
 use crate::sequencer::Lane;
+use crate::{Engine, Share};
 
 /// A new token.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -75,7 +75,7 @@ impl Engine {
         caller.require(&[Role::Admin])?;
         let ((credential, hash), own, limit) =
             (fresh_credential(), caller.clone(), self.shared.options.max_fence_vertices);
-        let spec = blocking(move || check_spec(spec, limit)).await?;
+        let spec = Share::own().compute(move || check_spec(spec, limit)).await?;
         let token = self.sign_token(caller, move |gate, head| gate.issue(&own, spec, hash, head));
         Ok(Issued::new(token.await?, credential))
     }
@@ -86,7 +86,7 @@ impl Engine {
             (fresh_credential(), caller.clone(), self.shared.options.max_fence_vertices);
         let parent_id = request.parent_token_id;
         let parent = self.read(caller, move |gate, caller| gate.delegator(caller, parent_id)).await?;
-        let checked = blocking(move || check_delegation(parent, request, limit)).await?;
+        let checked = Share::heavy(caller).compute(move || check_delegation(parent, request, limit)).await?;
         let token = self.sign_token(caller, move |gate, head| gate.delegate(&own, checked, hash, head));
         Ok(Issued::new(token.await?, credential))
     }
@@ -105,7 +105,7 @@ impl Engine {
     ) -> Result<Arc<Token>, Problem> {
         let shared = self.shared.clone();
         let attestation = match shared.hardware.attests() {
-            true => blocking(move || shared.hardware.attestation().map_err(unavailable)).await?,
+            true => Share::heavy(caller).compute(move || shared.hardware.attestation().map_err(unavailable)).await?,
             false => None,
         };
         self.record(Lane::of(caller), move |turn| {

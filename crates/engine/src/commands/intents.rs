@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use countersign_gate::{
     Acceptance, Account, Answer, Caller, Decided, Gate, Obstacle, OpenContract, OpenIntent, Outcome, OutcomeStatus,
-    PlanRef, Refused, Registered, Stage, Submission,
+    PlanRef, Prospect, Refused, Registered, Stage, Submission,
 };
 use countersign_ledger::Record;
 use countersign_protocol::cbor::{self, Raw};
@@ -13,14 +13,10 @@ use countersign_protocol::sip::{ResponseEnvelope, Signed};
 use countersign_protocol::{Digest, Evidence, PolicyDecision, Problem, PublicKey, Signature, SintRequest};
 use serde_json::Value;
 
-use super::decisions::decide;
+use super::asking::Asking;
 use crate::engine::{LEDGER_DOWN, unavailable};
-use crate::sequencer::Lane;
-use crate::{Engine, Gated};
-
-/// A secret under its name, encrypted and ready to be committed.
-#[derive(Clone)]
-pub struct Sealed(String, Vec<u8>);
+use crate::sequencer::{Lane, Turn};
+use crate::{Engine, Gated, Sealed};
 
 impl Engine {
     /// Records an intent that got no plan. Returns why the caller's token has ended, if it has.
@@ -48,12 +44,18 @@ impl Engine {
         submission: Submission,
     ) -> Result<Result<PolicyDecision, Obstacle>, Problem> {
         let own = caller.clone();
-        self.record(Lane::of(caller), move |turn| {
+        self.examine(caller, submission, move |turn, submission| {
+            turn.require_ledger()?;
             let noted = turn.gate.plan_intent(&own, account, plan, submission);
             Ok(noted
                 .map(|(decision, seq)| PolicyDecision { evidence: seq.and_then(|seq| turn.evidence(seq)), ..decision }))
         })
         .await
+    }
+
+    /// What a peer can expect of a request, or why it gets no offer.
+    pub async fn prospect(&self, caller: &Caller, submission: Submission) -> Result<Result<Prospect, String>, Problem> {
+        self.examine(caller, submission, |turn, one| turn.require_ledger().map(|()| turn.gate.prospect(one))).await
     }
 
     /// Asks the gate for an intent that is to run. Unless it is refused, the intent and `secrets` are on disk with the
@@ -65,33 +67,27 @@ impl Engine {
         acceptance: Acceptance,
         secrets: Vec<Sealed>,
     ) -> Result<Result<Gated, Obstacle>, Problem> {
-        let (own, halts) = (caller.clone(), self.halts());
-        let decided = self.record(Lane::of(caller), move |turn| {
+        let (own, lane, supervisor) = (caller.clone(), Lane::of(caller), self.supervisor(caller));
+        let (secrets, mark) = (self.stage_all(lane, secrets).await?, supervisor.mark());
+        let work = move |turn: &mut Turn, mut asking: Asking, ()| {
+            turn.require_ledger()?;
             if let Some(obstacle) = turn.gate.admit_intent(&own, &acceptance)? {
                 return Ok(Err(obstacle));
             }
-            let (submission, answer) = decide(turn, &own, submission, false);
-            let Answer::Decided(decision, _) = answer? else { return Err(unavailable("the request's id is taken")) };
+            let Answer::Decided(decision, _) = asking.decide(turn, &own)? else {
+                return Err(unavailable("the request's id is taken"));
+            };
             if turn.gate.accept_intent(&own, acceptance, &decision)? {
-                secrets.into_iter().for_each(|Sealed(name, sealed)| turn.keep_sealed(name, sealed));
+                secrets.into_iter().for_each(|secret| turn.keep_sealed(secret));
             }
-            Ok(Ok((submission, decision)))
-        });
+            Ok(Ok((asking.submission, decision)))
+        };
+        let decided =
+            self.run_for_request(lane, (submission.into(), (), work), |one, gate, ()| one.detour_to_decide(gate));
         Ok(decided.await?.map(|(submission, decision)| {
             self.shared.stats.lock().count(&decision);
-            self.gated(caller, submission, decision, halts)
+            supervisor.gated(decision, Some(mark), submission)
         }))
-    }
-
-    /// [`Engine::request_prepared`] for several requests, in one turn.
-    pub async fn request_all(&self, caller: &Arc<Caller>, submissions: Vec<Submission>) -> Result<Vec<Gated>, Problem> {
-        let halts = self.halts();
-        let answers = if submissions.is_empty() { Vec::new() } else { self.ask(caller, submissions).await? };
-        let gated = |(submission, answer): (_, Result<_, Problem>)| match answer? {
-            Answer::Decided(decision, _) => Ok(self.gated(caller, submission, decision, halts)),
-            known => Ok(Gated::Refused(self.decision(&submission, known)?.into())),
-        };
-        answers.into_iter().map(gated).collect()
     }
 
     /// Takes up again the request of an intent that an earlier process accepted and did not start.
@@ -106,12 +102,12 @@ impl Engine {
         }
         let request_id = Some(intent.request_id.clone());
         let request = SintRequest { request_id, ..SintRequest::new(intent.plan.capability_id.clone(), parameters) };
-        let (submission, halts) = (self.prepare(caller, request, None)?, self.halts());
+        let submission = self.prepare_fairly(caller, request, None).await?;
         let id = intent.request_id.clone();
         let standing = self.read(caller, move |gate, caller| gate.standing(caller, &id, None)).await?;
         // As a repeat, it is refused unless it is the very request that was decided.
         let decision = self.decision(&submission, Answer::Known(standing))?;
-        Ok(self.gated(caller, submission, PolicyDecision { repeat: false, ..decision }, halts))
+        Ok(self.supervisor(caller).gated(PolicyDecision { repeat: false, ..decision }, None, submission))
     }
 
     /// Every capability with its place, for whoever embeds the engine: it checks no role.
@@ -136,33 +132,13 @@ impl Engine {
         secrets: Vec<Sealed>,
         command: impl FnOnce(&mut Gate, &Caller) -> Result<T, Problem> + Send + 'static,
     ) -> Result<T, Problem> {
-        let own = caller.clone();
+        let (own, secrets) = (caller.clone(), self.stage_all(Lane::of(caller), secrets).await?);
         self.record(Lane::of(caller), move |turn| {
             let value = command(turn.gate, &own)?;
-            secrets.into_iter().for_each(|Sealed(name, sealed)| turn.keep_sealed(name, sealed));
+            secrets.into_iter().for_each(|secret| turn.keep_sealed(secret));
             Ok(value)
         })
         .await
-    }
-
-    /// Encrypts a secret so that it opens only under `name`.
-    pub fn seal(&self, name: String, plain: Vec<u8>) -> Result<Sealed, Problem> {
-        let sealed = self.shared.keys.seal(&name, plain).ok_or_else(|| unavailable("a secret cannot be encrypted"))?;
-        Ok(Sealed(name, sealed))
-    }
-
-    /// Keeps a secret that belongs to no event, for whoever embeds the engine.
-    pub async fn keep(&self, Sealed(name, sealed): Sealed) -> Result<(), Problem> {
-        self.record(Lane::Operators, |turn| {
-            turn.keep_sealed(name, sealed);
-            Ok(())
-        })
-        .await
-    }
-
-    /// A secret that is kept.
-    pub fn unseal(&self, name: &str) -> Result<Option<Vec<u8>>, Problem> {
-        Ok(self.shared.reader.secret(name).map_err(unavailable)?.and_then(|sealed| self.shared.keys.open(name, sealed)))
     }
 
     /// A hash that only this gateway can compute.

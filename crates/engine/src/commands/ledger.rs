@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use countersign_gate::policy::Policy;
 use countersign_gate::{Caller, Condition};
 use countersign_ledger::{Filter, Page, Verification};
 use countersign_protocol::{Problem, Role};
 
-use crate::engine::{blocking, ledger_down, unavailable};
+use crate::engine::{Done, ledger_down, unavailable};
 use crate::sequencer::{Admission, Lane};
-use crate::{Engine, Stats};
+use crate::{Engine, Share, Stats};
+
+/// A sequencer that takes longer than this over a look is reported as stalled.
+const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How the engine stands.
 #[derive(Clone, Debug)]
@@ -52,7 +56,7 @@ impl Engine {
         let Some(last) = self.ledger_size().checked_sub(1) else { return Ok(Page::default()) };
         filter.to = Some(filter.to.map_or(last, |to| to.min(last)));
         let shared = self.shared.clone();
-        blocking(move || shared.reader.query(&filter).map_err(unavailable)).await
+        Share::own().compute(move || shared.reader.query(&filter).map_err(unavailable)).await
     }
 
     /// The number of events on disk.
@@ -84,8 +88,14 @@ impl Engine {
             ));
         }
         let (shared, checkpoint) = (self.shared.clone(), (end == whole.size()).then_some(whole));
-        let verification =
-            blocking(move || shared.reader.verify(from..end, checkpoint.as_slice(), drop).map_err(unavailable)).await?;
+        let verification = Share::own()
+            .compute(move || {
+                let verification = shared.reader.verify(from..end, checkpoint.as_slice(), drop).map_err(unavailable)?;
+                // A chain that has lost its end is sound as far as it goes.
+                let lost = shared.options.folder.lost_events(&shared.reader).map_err(unavailable)?;
+                Ok(verification.unless_broken(lost))
+            })
+            .await?;
         let (events, broken) = (verification.events, verification.broken_at.zip(verification.reason.clone()));
         // What was found holds even if it cannot be recorded just now.
         let noted = self.write(caller, move |gate, caller| {
@@ -120,7 +130,10 @@ impl Engine {
             let stands_by = turn.is_current && turn.shared.tenure().is_none();
             (turn.outage.as_ref().filter(|_| !stands_by).map(|outage| outage.cause.clone()), turn.gate.condition())
         });
-        let done = look.await?;
+        let patience = HEALTH_PATIENCE.saturating_sub(self.shared.progress.busy_for());
+        let done = tokio::time::timeout(patience, look).await.unwrap_or_else(|_| {
+            Ok(Done { value: (Some("the ledger's store has stalled".into()), Condition::default()), committed: true })
+        })?;
         let (outage, condition) = done.value;
         let outage = outage.or((!done.committed).then(|| "a commit has just failed".into()));
         Ok(Health { outage, condition, queued: self.shared.queue.depth(), stats: self.shared.stats.lock().clone() })

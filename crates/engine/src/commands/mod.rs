@@ -1,7 +1,8 @@
 //! The commands that need more than one step in the order. For the rest, see [`crate::Engine::read`] and `write`.
 
 mod approvals;
-pub(crate) mod decisions;
+mod asking;
+mod decisions;
 mod evidence;
 mod identity;
 mod intents;
@@ -13,8 +14,7 @@ mod supervision;
 
 pub use approvals::Covers;
 pub use identity::{Challenge, Issued, NewCredential, PasskeyProof, Proof, SignedIn};
-pub use intents::Sealed;
+
 pub use ledger::Health;
 pub use oversight::{Briefing, DecisionCount, DecisionTally, Overview};
-pub use stops::{StopStatus, Stopped};
-pub use supervision::Watch;
+pub use stops::{Cleared, StopStatus, Stopped};

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use countersign_gate::{Background, Caller, PendingApproval, Stop, event_types};
+use countersign_gate::{Background, Caller, PendingApproval, Stop, Unconfirmed, event_types};
 use countersign_ledger::{Filter, Order};
 use countersign_protocol::{Code, HumanSponsor, Id, Period, Problem, Tier, Timestamp, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::Engine;
-use crate::engine::blocking;
 use crate::sequencer::Lane;
+use crate::{Engine, Share};
 
 const DECISIONS: [(&str, Verdict); 4] = [
     (event_types::POLICY_ALLOW, Verdict::Allow),
@@ -35,6 +34,8 @@ pub struct Overview {
     /// The number of events in the ledger.
     pub events: u64,
     pub stops: Vec<Stop>,
+    /// What was told to halt, and may still be moving.
+    pub unconfirmed: Vec<Unconfirmed>,
     /// How many requests wait for a person.
     pub waiting: usize,
     /// It changes whenever a request starts or stops waiting, or gets a vote.
@@ -80,31 +81,35 @@ impl Engine {
     /// How the gate stands, for any operator. It answers while the ledger is down.
     pub async fn overview(&self, caller: &Arc<Caller>) -> Result<Overview, Problem> {
         let own = caller.clone();
-        self.run(Lane::of(caller), move |turn| {
+        let look = self.run(Lane::of(caller), move |turn| {
             turn.gate.own_entry(&own).ok_or_else(|| Problem::new(Code::Forbidden, "this takes an operator"))?;
             let condition = turn.gate.condition();
             Ok(Overview {
                 now: turn.gate.now(),
                 events: condition.events,
                 stops: turn.gate.stops(&own),
+                unconfirmed: turn.gate.unconfirmed(&own),
                 waiting: condition.pending_approvals,
                 queue_revision: turn.gate.queue_revision(),
                 outage: turn.outage.as_ref().map(|outage| outage.cause.clone()),
                 broken_at: condition.broken_at,
                 clock_behind: condition.clock_behind,
             })
-        })
-        .await
+        });
+        let mut overview = look.await?;
+        self.shared.halt_reports.add_to(&mut overview.unconfirmed, None, &overview.stops, self.now());
+        Ok(overview)
     }
 
     /// One request that waits, with all that helps to judge it.
     pub async fn briefing(&self, caller: &Arc<Caller>, id: Id) -> Result<Briefing, Problem> {
         let background = self.read(caller, move |gate, caller| gate.background(caller, id)).await?;
         let (approval, policy) = (self.approval(caller, id, false).await?, self.policy());
-        blocking(move || {
-            Ok(Briefing { background: background.with_motion_of(approval.request.clone(), policy), approval })
-        })
-        .await
+        Share::own()
+            .compute(move || {
+                Ok(Briefing { background: background.with_motion_of(approval.request.clone(), policy), approval })
+            })
+            .await
     }
 
     /// Counts the latest 5,000 decisions that `filter` selects by agent, token and time.

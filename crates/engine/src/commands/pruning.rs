@@ -9,9 +9,9 @@ use countersign_protocol::{Digest, Id, Problem, Tier, Timestamp, cbor, retention
 use foldhash::HashMap;
 use serde::Deserialize;
 
-use crate::Engine;
-use crate::engine::{blocking, unavailable};
+use crate::engine::unavailable;
 use crate::sequencer::Lane;
+use crate::{Engine, Share};
 
 /// How many details one commit drops, give or take an episode. Requests wait for that commit.
 const EVENTS_AT_ONCE: usize = 2048;
@@ -56,7 +56,7 @@ impl Engine {
             let (shared, caller) = (self.shared.clone(), caller.cloned());
             let episodes;
             (episodes, ager) =
-                blocking(move || Ok((ager.read(&shared.reader, from).map_err(unavailable)?, ager))).await?;
+                Share::own().compute(move || Ok((ager.read(&shared.reader, from).map_err(unavailable)?, ager))).await?;
             let pruned = self.record(Lane::Operators, move |turn| {
                 if let Some((record, events)) = turn.gate.prune(caller.as_deref(), &mut sweep, episodes)? {
                     turn.drop_details(record, events);

@@ -1,86 +1,143 @@
-//! Keeping a bridge in another process told of what must halt it.
+//! Keeping running actions told of what must halt them. The latch feeds the stream, so a stop waits for no disk.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use countersign_gate::{Assessment, Bar, Caller, Clearance, Decided};
-use countersign_protocol::{Label, Period, Problem, cbor};
-use tokio::sync::broadcast;
-use tokio::time::Instant;
+use countersign_gate::{Authority, Bar, Caller, Clearance, Halted, Halts, Stop};
+use countersign_protocol::{Label, Period, Problem, Timestamp};
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::{FutureExt, Stream, stream};
+use tokio::time::{Instant, sleep_until};
 
-use super::decisions::wait_for;
 use crate::Engine;
-use crate::engine::{Done, Signal, ledger_down, unavailable};
-use crate::sequencer::{Admission, Lane, Turn};
+use crate::engine::{LEDGER_DOWN, ledger_down};
+use crate::sequencer::{Admission, Lane};
+use crate::watchers::{News, Subscription};
 
 /// A watcher hears at least this often, so that it can tell silence from a lost gateway.
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
-/// One agent's view of what bars it.
-pub struct Watch {
+/// A sequencer that has been at one step for this long is taking no sensor's report.
+const STALLED_AFTER: Duration = Duration::from_millis(400);
+
+/// One token's stream of halts.
+struct Watch {
     engine: Engine,
     caller: Arc<Caller>,
-    signals: broadcast::Receiver<Signal>,
+    news: Subscription,
+    bar: Bar,
+    expires_at: Timestamp,
+    /// A look at the gate that began after the latest change.
+    look: Option<BoxFuture<'static, Result<(Bar, Timestamp), Problem>>>,
+    has_looked: bool,
     due: Instant,
 }
 
 impl Engine {
-    /// Starts watching the caller's token.
-    pub fn watch(&self, caller: &Arc<Caller>) -> Result<Watch, Problem> {
-        caller.require_agent()?;
-        Ok(Watch {
+    /// What must halt the caller's actions: at once on any change, and ten times a second. It ends after a problem.
+    pub fn halts(&self, caller: &Arc<Caller>) -> Result<impl Stream<Item = Result<Halts, Problem>> + use<>, Problem> {
+        let authority = caller.require_agent()?;
+        let mut watch = Watch {
             engine: self.clone(),
             caller: caller.clone(),
-            signals: self.shared.signals.subscribe(),
-            due: Instant::now(),
-        })
+            news: self.shared.watchers.subscribe(Some(authority)),
+            bar: Bar { stop: self.latched_objection(authority), ended: None },
+            expires_at: Timestamp::MAX,
+            look: None,
+            // Until the first look it has nothing to say, unless that takes so long that the gateway has stalled.
+            due: Instant::now()
+                + if self.shared.latch.covering(authority).is_some() { Duration::ZERO } else { STALLED_AFTER },
+            has_looked: false,
+        };
+        watch.look_again();
+        Ok(stream::unfold(Some(watch), async |watch| {
+            let mut watch = watch?;
+            let halts = watch.next().await;
+            let watch = Some(watch).filter(|_| halts.is_ok());
+            Some((halts, watch))
+        }))
     }
 
-    /// Whether the caller's allowed action may go on, with its velocity holding for `remaining`. If not, it is rolled back.
-    pub async fn recheck(&self, caller: &Arc<Caller>, id: Label, remaining: Period) -> Result<Clearance, Problem> {
-        caller.require_agent()?;
-        let standing = self.read(caller, move |gate, caller| gate.standing(caller, &id, None)).await?;
-        let decided: Decided = cbor::decode(&self.event_of(&standing)?.detail).map_err(unavailable)?;
-        let assessment = Assessment::of_record(self.policy(), standing.authority(), &decided)?;
-        self.write(caller, move |gate, caller| gate.recheck(caller, &decided, &assessment, remaining)).await
+    /// Whether the caller's allowed action may go on, with any velocity `lasting` from now. Motion that may not is
+    /// rolled back.
+    pub async fn recheck(
+        &self,
+        caller: &Arc<Caller>,
+        id: Label,
+        lasting: Option<Period>,
+    ) -> Result<Clearance, Problem> {
+        if let Some(objection) = self.latched_objection(caller.require_agent()?) {
+            return Ok(Clearance { objection: Some(objection), budget_ms: 0 });
+        }
+        let own = caller.clone();
+        self.run(Lane::of(caller), move |turn| match turn.outage {
+            // Nothing can be rolled back just now, and what is not physical needs no rollback.
+            Some(_) if turn.gate.is_supervised(&own, &id) => Err(ledger_down()),
+            _ => turn.gate.recheck(&own, &id, lasting),
+        })
+        .await
+    }
+
+    /// Halts physical actions from now on, for a gateway that takes no more sensor reports. Others may finish.
+    pub fn drain(&self) {
+        self.shared.is_draining.store(true, Ordering::Relaxed);
+    }
+
+    fn latched_objection(&self, authority: &Authority) -> Option<String> {
+        self.shared.latch.covering(authority).as_ref().map(Stop::explanation)
     }
 }
 
 impl Watch {
-    /// Returns at once, and then at each stop, revocation, ended lease, sensor report or heartbeat.
-    pub async fn next(&mut self) -> Result<Bar, Problem> {
-        let authority = self.caller.require_agent()?;
-        let sensed = Signal::Sensed(authority.tree());
-        wait_for(&mut self.signals, self.due, |signal| signal == Signal::Halt || signal == sensed).await;
-        self.due = Instant::now() + HEARTBEAT;
-        // A stop is passed on from the latch: it does not wait for its place in the order, or for the disk.
-        let latched = || {
-            Some(Bar {
-                stop: Some(format!("an e-stop holds: {}", self.engine.shared.latch.covering(authority)?.reason)),
-                ended: None,
-            })
-        };
-        let stopped = async {
-            loop {
-                match latched() {
-                    Some(bar) => return Ok(bar),
-                    None => {
-                        wait_for(&mut self.signals, Instant::now() + HEARTBEAT, |signal| signal == Signal::Halt).await
+    async fn next(&mut self) -> Result<Halts, Problem> {
+        let mut halts = Halts::default();
+        loop {
+            tokio::select! {
+                biased;
+                news = self.news.next() => match news {
+                    News::Stop(stop) => {
+                        self.bar.stop = Some(stop.explanation());
+                        self.look_again();
+                        break;
                     }
+                    News::Halted(halted) => break halts.halted.push(Halted::clone(&halted)),
+                    News::Changed => self.look_again(),
+                    News::ApprovalClosed(_) => {}
+                },
+                Some(seen) = OptionFuture::from(self.look.as_mut()) => {
+                    (self.look, (self.bar, self.expires_at), self.has_looked) = (None, seen?, true);
+                    // A stop may have come and been cleared since the last look.
+                    break halts.missed = true;
                 }
+                () = sleep_until(self.due) => break,
             }
-        };
-        let caller = self.caller.clone();
-        let look = move |turn: &mut Turn| (turn.gate.bar(&caller), turn.is_current);
-        tokio::select! {
-            biased;
-            bar = stopped => bar,
-            done = self.engine.submit(Admission::urgent(Lane::of(&self.caller)), look) => match done? {
-                // A gateway that others may have left behind cannot say that nothing bars the agent.
-                Done { value: (Ok(Bar { stop: None, ended: None }), is_current), committed }
-                    if !(is_current && committed) && self.engine.shared.may_be_deposed() => Err(ledger_down()),
-                done => done.value.0,
-            },
         }
+        self.due = Instant::now() + HEARTBEAT;
+        if self.look.is_none() && self.engine.now() >= self.expires_at {
+            self.look_again();
+        }
+        let shared = &self.engine.shared;
+        let busy_for = shared.progress.busy_for();
+        // A gateway that others may have left behind cannot say that nothing bars the agent.
+        let is_behind = self.engine.is_out_of_touch() || busy_for > shared.options.takeover_after;
+        if self.bar.reason().is_none() && self.engine.is_shared() && is_behind {
+            return Err(ledger_down());
+        }
+        self.engine.check_running()?;
+        let stalled = match shared.progress.is_writing() || self.engine.has_other_writer() {
+            true => (busy_for > STALLED_AFTER || !self.has_looked).then_some("its ledger is slow to write"),
+            false => Some(LEDGER_DOWN),
+        };
+        let stalled = stalled.or(shared.is_draining.load(Ordering::Relaxed).then_some("it is shutting down"));
+        let stalled = stalled.map(|cause| format!("the gateway cannot check motion: {cause}"));
+        Ok(Halts { bar: self.bar.clone(), stalled, ..halts })
+    }
+
+    fn look_again(&mut self) {
+        let (engine, caller) = (self.engine.clone(), self.caller.clone());
+        let admission = Admission::urgent(Lane::of(&caller));
+        self.look =
+            Some(async move { engine.submit(admission, move |turn| turn.gate.bar(&caller)).await?.value }.boxed());
     }
 }

@@ -35,17 +35,36 @@ pub(crate) struct Admission {
     lane: Lane,
     weight: usize,
     first: bool,
+    may_run_alone: bool,
+}
+
+/// A job that has left the queue.
+pub(super) struct Taken {
+    pub(super) lane: Lane,
+    weight: usize,
+    pub(super) job: Box<dyn Job>,
+}
+
+impl Taken {
+    pub(super) fn new(Admission { lane, weight, .. }: &Admission, job: Box<dyn Job>) -> Self {
+        Self { lane: *lane, weight: *weight, job }
+    }
 }
 
 impl Admission {
-    /// Whether the job is one request and no stop: a stop has to be able to give up on the ledger.
+    /// Whether the caller's own thread may run the job, and so wait for the disk.
     pub(crate) fn may_run_alone(&self) -> bool {
-        self.weight == 1 && !self.first
+        self.may_run_alone
+    }
+
+    /// For a caller that has to be able to give up on the ledger.
+    pub(crate) fn queued(self) -> Self {
+        Self { may_run_alone: false, ..self }
     }
 
     /// For a stop, which no bound turns away. It goes to the front of its own lane only, so it starves nobody.
     pub(crate) fn urgent(lane: Lane) -> Self {
-        Self { lane, weight: 1, first: true }
+        Self { lane, weight: 1, first: true, may_run_alone: false }
     }
 }
 
@@ -76,11 +95,11 @@ impl Queue {
         let inner = self.inner.lock();
         let queued = inner.lanes.get(&lane).map_or(0, |line| line.weight);
         let has_room = queued + weight <= MAX_PER_LANE && (inner.weight < MAX_TOTAL || lane == Lane::Operators);
-        (queued == 0 || has_room).then_some(Admission { lane, weight, first: false })
+        (queued == 0 || has_room).then_some(Admission { lane, weight, first: false, may_run_alone: weight == 1 })
     }
 
     /// Queues a job. Once the queue is closed it is dropped, which tells its sender.
-    pub(crate) fn push(&self, Admission { lane, weight, first }: Admission, job: Box<dyn Job>) {
+    pub(crate) fn push(&self, Admission { lane, weight, first, .. }: Admission, job: Box<dyn Job>) {
         let mut guard = self.inner.lock();
         let inner = &mut *guard;
         if inner.closed {
@@ -104,7 +123,7 @@ impl Queue {
     }
 
     /// Takes one commit's worth of jobs, waiting until `deadline` for the first. False once closed and empty.
-    pub(super) fn take(&self, jobs: &mut Vec<Box<dyn Job>>, deadline: Instant) -> bool {
+    pub(super) fn take(&self, jobs: &mut Vec<Taken>, deadline: Instant) -> bool {
         let mut guard = self.inner.lock();
         self.arrived.wait_while_until(&mut guard, |inner| inner.turns.is_empty() && !inner.closed, deadline);
         let inner = &mut *guard;
@@ -113,7 +132,7 @@ impl Queue {
             let Some(line) = inner.lanes.get_mut(&lane) else { continue };
             if let Some((weight, job)) = line.jobs.pop_front() {
                 (line.weight, inner.weight, taken) = (line.weight - weight, inner.weight - weight, taken + weight);
-                jobs.push(job);
+                jobs.push(Taken { lane, weight, job });
             }
             match lane {
                 _ if line.jobs.is_empty() => _ = inner.lanes.remove(&lane),
@@ -124,8 +143,26 @@ impl Queue {
         !(inner.closed && jobs.is_empty())
     }
 
+    /// Puts jobs back that a commit had no time for. The lane that used the time up goes last.
+    pub(super) fn give_back(&self, jobs: impl DoubleEndedIterator<Item = Taken>, slow: Lane) {
+        let inner = &mut *self.inner.lock();
+        for Taken { lane, weight, job } in jobs.rev() {
+            let line = inner.lanes.entry(lane).or_default();
+            if line.jobs.is_empty() {
+                inner.turns.push_front(lane);
+            }
+            line.jobs.push_front((weight, job));
+            (line.weight, inner.weight) = (line.weight + weight, inner.weight + weight);
+        }
+        inner.turns.make_contiguous().sort_by_key(|&lane| (lane != Lane::Operators, lane == slow));
+    }
+
     pub(crate) fn depth(&self) -> usize {
         self.inner.lock().weight
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.inner.lock().closed
     }
 
     pub(crate) fn close(&self) {

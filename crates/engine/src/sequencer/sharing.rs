@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use countersign_gate::policy::{Policy, PolicyConfig};
-use countersign_gate::{Stop, event_types};
+use countersign_gate::{Safeguard, Stop, event_types};
 use countersign_ledger::{Election, Filter, Lease, Order, Store, StoreError, Verifier};
 use countersign_protocol::{Id, json};
 use serde::{Deserialize, Serialize};
 
 use super::{Outage, Sequencer, custody};
-use crate::engine::Signal;
+
 use crate::last_seen::LastSeen;
 use crate::{Duty, OpenError, Pulse};
 
@@ -35,6 +35,8 @@ const STANDING_BY: &str = "another gateway was the writer";
 enum Letter {
     Stop(Stop),
     Break(u64, String),
+    /// What the sender knows of, and a database that has gone back in time may lack.
+    Safeguards(Vec<Safeguard>),
 }
 
 pub(super) struct Sharing {
@@ -47,12 +49,14 @@ pub(super) struct Sharing {
     posted: Vec<(Id, Vec<u8>)>,
     /// A break that no writer has been told of.
     broken: Option<(u64, String)>,
+    /// That break is a loss of events.
+    has_lost: bool,
     tenures: u64,
 }
 
 impl Sharing {
     pub(super) fn new(last_seen: LastSeen, broken: Option<(u64, String)>) -> Self {
-        Self { last_seen, watched: None, beaten: None, posted: Vec::new(), broken, tenures: 0 }
+        Self { last_seen, watched: None, beaten: None, posted: Vec::new(), broken, has_lost: false, tenures: 0 }
     }
 
     /// Whether the last look at the database succeeded.
@@ -70,6 +74,7 @@ impl Sequencer {
     pub(super) fn join(&mut self) -> Result<(), OpenError> {
         let (shared, size) = (self.shared.clone(), self.pending.chain.size());
         self.check_not_gone_back()?;
+        self.renew_safeguards();
         self.outage = Some(Outage::new(self.gate.now(), STANDING_BY.into()));
         if !shared.options.inherit_policy {
             shared.policy_read_at.store(size.max(1), Ordering::SeqCst);
@@ -169,8 +174,11 @@ impl Sequencer {
             }
         }
         if let Some((at, reason)) = sharing.broken.clone() {
+            if sharing.has_lost {
+                send(Letter::Safeguards(self.safeguards.read()))?;
+            }
             send(Letter::Break(at, reason))?;
-            sharing.broken = None;
+            (sharing.broken, sharing.has_lost) = (None, false);
         }
         Ok(is_any)
     }
@@ -215,8 +223,7 @@ impl Sequencer {
             self.check_not_gone_back()?;
             let broken = self.reload()?;
             self.sharing.iter_mut().for_each(|sharing| sharing.broken = sharing.broken.take().or(broken.clone()));
-            self.shared.halts.fetch_add(1, Ordering::SeqCst);
-            let _ = self.shared.signals.send(Signal::Halt);
+            self.renew_safeguards();
             self.adopt_policy()?;
         }
         // A commit that its callers were told had failed was made after all. What they left undone is taken up anew.
@@ -262,8 +269,16 @@ impl Sequencer {
         if let Some((at, reason)) = sharing.last_seen.missing_from(&self.shared.reader)? {
             tracing::error!(at, reason, "the ledger is broken");
             sharing.broken.get_or_insert((at, reason));
+            sharing.has_lost = true;
         }
         Ok(())
+    }
+
+    /// A gate that was loaded afresh has folded events without telling of them.
+    fn renew_safeguards(&mut self) {
+        if self.sharing.as_ref().is_some_and(|sharing| sharing.broken.is_none()) {
+            self.safeguards.renew_from(&self.gate);
+        }
     }
 
     /// A policy that was put in force after this gateway read its own must not be undone by a take-over.
@@ -304,9 +319,12 @@ impl Sequencer {
         self.gate.restart_journal();
         (self.snapshots, self.signed) = (self.snapshots.without_journals(), 0);
         let mut breaks: Vec<_> = self.sharing.iter().filter_map(|sharing| sharing.broken.clone()).collect();
+        let has_lost = self.sharing.as_ref().is_some_and(|sharing| sharing.has_lost);
+        let mut safeguards = Vec::from_iter(has_lost.then(|| self.safeguards.read()));
         for sealed in &lease.mail {
             match self.shared.keys.open(LETTER, sealed.clone()).and_then(|plain| serde_json::from_slice(&plain).ok()) {
-                Some(Letter::Stop(stop)) => self.shared.latch.restore(stop),
+                Some(Letter::Stop(stop)) => _ = self.shared.latch.restore(&stop),
+                Some(Letter::Safeguards(sent)) => safeguards.push(sent),
                 Some(Letter::Break(at, reason)) => breaks.push((at, reason)),
                 None => {
                     breaks.push((lease.size, "a letter for the writer cannot be read, and may have held a stop".into()))
@@ -316,17 +334,18 @@ impl Sequencer {
         let (needs_admin, outage) =
             (is_starting && (lease.size == 0 || self.shared.options.new_admin), self.outage.take());
         self.begin(breaks);
+        safeguards.into_iter().for_each(|known| self.gate.restore_safeguards(known));
         if let Some(Outage { since, cause, deferred, stop_actions }) = outage.as_ref().filter(|_| !is_starting) {
             self.gate.note_recovery(*since, cause.clone(), *deferred, *stop_actions);
         }
-        let admin = if needs_admin { self.add_admin() } else { Ok(()) };
+        let admin = if needs_admin { self.add_admin(false) } else { Ok(()) };
         // The mail goes only with a commit.
         self.pending.batch.checkpoint =
             Some(self.shared.signer.sign(self.shared.durable.borrow().tree())).filter(|_| lease.size > 0);
         admin.and_then(|()| Ok(self.commit()?)).inspect_err(|_| self.outage = outage)?;
         self.shared.policy_read_at.store(0, Ordering::SeqCst);
         if let Some(sharing) = &mut self.sharing {
-            (sharing.broken, sharing.beaten) = (None, None);
+            (sharing.broken, sharing.has_lost, sharing.beaten) = (None, false, None);
             sharing.tenures += u64::from(is_new_tenure);
             self.shared.duty.send_replace(Duty::Writer(sharing.tenures));
         }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::engine::Shared;
 
 /// Raise the number whenever the shape of the state or the meaning of the fold changes.
-const FORMAT: &str = concat!("snapshot 1 of ", env!("CARGO_PKG_VERSION"));
+const FORMAT: &str = concat!("snapshot 2 of ", env!("CARGO_PKG_VERSION"));
 const STATE: &str = "state";
 
 /// At most this many events are folded at a start, more only where the state is so large that saving it costs more.

@@ -1,13 +1,20 @@
 //! What a job has in hand while it holds the order.
 
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use countersign_gate::{Gate, Notice, event_types};
 use countersign_ledger::{Batch, Chain, Entry, Record};
 use countersign_protocol::{Digest, Evidence, Id, Timestamp, retention};
 
 use super::Sharing;
+use crate::Sealed;
 use crate::engine::Shared;
+use crate::secrets::Parts;
+
+/// A commit takes no further work after this much, so that a stop or a bystander never waits for more.
+const MAX_WORK: Duration = Duration::from_millis(8);
+const MAX_BYTES: usize = 1 << 20;
 
 /// Work that runs in the order, and is answered after the commit.
 pub(crate) trait Job: Send {
@@ -37,11 +44,18 @@ pub(super) struct Pending {
     pub(super) notices: Vec<Notice>,
     /// The latched stops that the gate has been given.
     pub(super) stops: Vec<Id>,
+    /// When its first job started, and how much its jobs have given it to write.
+    pub(super) started: Option<Instant>,
+    pub(super) bytes: usize,
 }
 
 impl Pending {
     pub(super) fn is_empty(&self) -> bool {
         self.batch.is_empty() && self.stops.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes >= MAX_BYTES || self.started.is_some_and(|started| started.elapsed() >= MAX_WORK)
     }
 }
 
@@ -52,6 +66,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) outage: Option<&'a mut Outage>,
     /// False when other gateways may have recorded what the gate does not know, so that it can answer nothing.
     pub(crate) is_current: bool,
+    pub(crate) parts: &'a mut Parts,
     pub(super) sharing: Option<&'a Sharing>,
     pub(super) pending: &'a mut Pending,
 }
@@ -74,17 +89,17 @@ impl Turn<'_> {
             .map(Record::evidence)
     }
 
-    /// Keeps a secret, encrypted, with the events of this commit. It is dropped when the approval ends.
-    pub(crate) fn keep_secret(&mut self, approval: Id, plain: Vec<u8>) {
-        let name = approval.to_string();
-        let sealed = self.shared.keys.seal(&name, plain);
-        self.pending.batch.secrets.push((name, sealed));
+    /// Whether a job that has many steps should leave the rest for the next commit.
+    pub(crate) fn is_over(&mut self) -> bool {
+        self.link();
+        self.pending.is_full()
     }
 
-    /// Keeps a secret that is already encrypted, after any that this job's events have spent.
-    pub(crate) fn keep_sealed(&mut self, name: String, sealed: Vec<u8>) {
+    /// Keeps a secret with the events of this commit, after any that they have spent. A large one must be staged.
+    pub(crate) fn keep_sealed(&mut self, Sealed { name, bytes, .. }: Sealed) {
         self.link();
-        self.pending.batch.secrets.push((name, Some(sealed)));
+        self.pending.bytes += bytes.len();
+        self.pending.batch.secrets.push((name, Some(bytes.to_vec())));
     }
 
     /// Drops the details of these events, in the commit that holds the record of it.
@@ -111,7 +126,7 @@ impl Turn<'_> {
 
     /// Chains the events that the gate has recorded.
     pub(super) fn link(&mut self) {
-        let Pending { chain, batch, notices, .. } = &mut *self.pending;
+        let Pending { chain, batch, notices, bytes, .. } = &mut *self.pending;
         for draft in self.gate.drafts() {
             let (event, agent) = (draft.event_type, &*draft.agent_did);
             let is_routine = event.starts_with("ACTION_")
@@ -124,6 +139,7 @@ impl Turn<'_> {
             } else {
                 tracing::info!(seq = chain.size(), agent, "{event}");
             }
+            *bytes += draft.detail.len();
             batch.records.push(chain.append(Entry {
                 event_id: draft.event_id,
                 session_id: &draft.session_id,
@@ -137,10 +153,10 @@ impl Turn<'_> {
         }
         for notice in self.gate.notices() {
             match &notice {
-                Notice::ApprovalClosed(id) => batch.secrets.push((id.to_string(), None)),
+                Notice::ApprovalClosed(id, _) => batch.secrets.push((id.to_string(), None)),
                 Notice::SecretSpent(name) => batch.secrets.push((name.clone(), None)),
-                Notice::Halt => _ = self.shared.halts.fetch_add(1, Ordering::SeqCst),
-                Notice::Credential(..) => {}
+                Notice::Changed(_) | Notice::Halted(..) => _ = self.shared.halts.fetch_add(1, Ordering::SeqCst),
+                Notice::Credential(..) | Notice::Safeguard(_) => {}
             }
             notices.push(notice);
         }

@@ -8,4 +8,6 @@ mod permits;
 mod replay;
 mod retention;
 mod store;
+mod supervision;
+mod workers;
 mod world;

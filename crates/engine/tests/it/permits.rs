@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::world::{World, request, typed};
 
-fn permit(gated: Gated) -> Permit {
+pub(crate) fn permit(gated: Gated) -> Permit {
     match gated {
         Gated::Allowed(permit) => permit,
         other => panic!("no permit: {:?}", other.decision()),
@@ -37,9 +37,9 @@ async fn a_permit_is_void_after_a_stop_a_revocation_or_its_budget() {
         let agent = world.agent(name, json!({})).await;
         permits.push((permit(world.engine.request(&agent, request("work", json!({}))).await.unwrap()), agent));
     }
-    let stop = || typed(json!({ "agentDID": "did:sint:agent:stopped" }));
-    world.engine.stop(&world.admin(), stop()).await.unwrap();
-    world.engine.write(&world.admin(), move |gate, caller| gate.clear_stop(caller, &stop())).await.unwrap();
+    let stopped = json!({ "agentDID": "did:sint:agent:stopped" });
+    world.engine.stop(&world.admin(), typed(stopped.clone())).await.unwrap();
+    world.engine.clear_stops(&world.admin(), typed(stopped)).await.unwrap();
     let revocation = typed(json!({ "tokenId": permits[1].1.authority().unwrap().token().token_id }));
     world.engine.write(&world.admin(), |gate, caller| gate.revoke(caller, revocation)).await.unwrap();
 

@@ -14,7 +14,7 @@ use crate::gate::{About, Notice};
 use crate::identity::Holding;
 use crate::physics::Limits;
 use crate::policy::Panel;
-use crate::{Assessment, Caller, Gate};
+use crate::{Assessment, Caller, Gate, Safeguard};
 
 pub(crate) enum Cover {
     /// No person is needed: the request is allowed, or is over the lease's limits.
@@ -122,11 +122,26 @@ impl Gate {
     /// Ends the lease or standing grant that an approval gave. It only tightens, so any approver may.
     pub fn revoke_cover(&mut self, caller: &Caller, id: Id) -> Result<(), Problem> {
         let name = self.require_role(caller, Role::Approver)?.view.name.clone();
-        let token = self.state.tokens.iter().position(|holding| holds_lease(holding, id) || holds_grant(holding, id));
+        let ended = self.end_cover_by_id(Some(caller), id, &format!("{name} revoked it"));
+        ended.ok_or_else(|| Problem::new(Code::NotFound, format!("there is no lease or standing grant {id}")))
+    }
+
+    pub(crate) fn end_cover_by_id(&mut self, caller: Option<&Caller>, id: Id, reason: &str) -> Option<()> {
         let token =
-            token.ok_or_else(|| Problem::new(Code::NotFound, format!("there is no lease or standing grant {id}")))?;
-        self.end_cover(About::token(token, Tier::T2).by(Some(caller)), id, &format!("{name} revoked it"));
-        Ok(())
+            self.state.tokens.iter().position(|holding| holds_lease(holding, id) || holds_grant(holding, id))?;
+        self.end_cover(About::token(token, Tier::T2).by(caller), id, reason);
+        self.supervise(self.state.holding(token).tree);
+        Some(())
+    }
+
+    /// The limits of the lease that may cover a request.
+    pub(crate) fn lease_limits(&self, assessment: &Assessment) -> &[Arc<Limits>] {
+        self.lease_for(assessment).map_or(&[], |lease| &lease.limits)
+    }
+
+    fn lease_for(&self, assessment: &Assessment) -> Option<&Lease> {
+        let leases = &self.state.holding(assessment.authority.index).leases;
+        leases.iter().find(|lease| lease.tool == assessment.profile.key && lease.until > self.now)
     }
 
     /// Whether an earlier approval speaks for a request that would otherwise need a person.
@@ -140,20 +155,18 @@ impl Gate {
             } else if tiering.tier == Tier::T2
                 && !weighing.physical
                 && grant::covers_reasons(&tiering.reasons)
-                && grant.admits(assessment, weighing)
+                && (!grant.has_terms() || assessment.evaluation.grants.contains(&(grant.approval_id, true)))
             {
                 return Cover::Holds(Course::Allow("standing_grant", Some(grant.approval_id)));
             }
         }
-        let Some(lease) = holding.leases.iter().find(|lease| lease.tool == profile.key && lease.until > self.now)
-        else {
+        let Some(lease) = self.lease_for(assessment) else {
             return Cover::Lacking { ends };
         };
         let seen = tiering.tier == Tier::T2
             && lease.panel == *panel
             && tiering.reasons.iter().all(|reason| lease.reasons.contains(&reason.code));
-        match (seen && weighing.checked).then(|| Self::check_tighter(assessment, &lease.limits, &weighing.surroundings))
-        {
+        match (seen && weighing.checked).then(|| Self::check_tighter(assessment, &weighing.surroundings)) {
             Some(Ok(true)) => Cover::Holds(Course::Allow("lease", Some(lease.approval_id))),
             Some(Err(refusal)) => Cover::Holds(Course::Refuse(refusal)),
             Some(Ok(false)) | None => Cover::Lacking { ends: Some(lease.approval_id) },
@@ -188,7 +201,7 @@ impl Gate {
     pub(crate) fn fold_lease_ended(&mut self, origin: Origin, ended: Ended) {
         let Some(holding) = origin.token.map(|token| self.state.holding_mut(token)) else { return };
         holding.leases.retain(|lease| lease.approval_id != ended.approval_id);
-        self.notices.push(Notice::Halt);
+        self.notices.push(Notice::Safeguard(Safeguard::GrantEnded(ended.approval_id)));
     }
 
     pub(crate) fn fold_grant_made(&mut self, origin: Origin, grant: Grant) {
@@ -200,6 +213,7 @@ impl Gate {
     pub(crate) fn fold_grant_ended(&mut self, origin: Origin, ended: Ended) {
         if let Some(token) = origin.token {
             self.state.holding_mut(token).grants.retain(|grant| grant.approval_id != ended.approval_id);
+            self.notices.push(Notice::Safeguard(Safeguard::GrantEnded(ended.approval_id)));
         }
     }
 }

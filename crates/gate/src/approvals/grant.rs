@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Approval;
 use crate::assessment::TOOL_TIER;
-use crate::decide::Weighing;
+
 use crate::policy::{Condition, Variables};
 use crate::{Assessment, Reason, path};
 
@@ -56,15 +56,24 @@ impl Grant {
         Self { approval_id: approval.id, tool, definition, terms, by, condition: Arc::default() }
     }
 
-    pub(super) fn admits(&self, assessment: &Assessment, weighing: &Weighing) -> bool {
+    pub(crate) fn id(&self) -> Id {
+        self.approval_id
+    }
+
+    pub(crate) fn has_terms(&self) -> bool {
+        self.terms.under.is_some() || self.terms.when.is_some()
+    }
+
+    /// Whether it has no condition, or one that is compiled and simple.
+    pub(crate) fn is_simple(&self) -> bool {
+        self.terms.when.is_none()
+            || self.condition.get().is_some_and(|own| own.as_ref().is_none_or(|own| own.is_simple))
+    }
+
+    pub(crate) fn admits(&self, assessment: &Assessment, variables: &Variables) -> bool {
         let meets = |source: &str| {
-            let variables = Variables::new(
-                assessment.action(),
-                &assessment.authority.token.agent_did,
-                Some(&weighing.surroundings.context),
-            );
             let condition = self.condition.get_or_init(|| Condition::compile(source).ok());
-            condition.as_ref().is_some_and(|condition| condition.holds(&variables) == Ok(true))
+            condition.as_ref().is_some_and(|condition| condition.holds(variables) == Ok(true))
         };
         self.terms.keeps_to_folder(assessment) && self.terms.when.as_deref().is_none_or(meets)
     }

@@ -19,7 +19,7 @@ pub use cover::{GrantView, LeaseView};
 pub(crate) use grant::Grant;
 pub use grant::GrantTerms;
 pub(crate) use vote::{Approved, Voted};
-pub use vote::{Ballot, Choice, Tally};
+pub use vote::{Ballot, CheckedBallot, Choice, Tally};
 
 use crate::decide::Escalation;
 use crate::fact::{Fact, Origin};
@@ -277,7 +277,7 @@ impl Gate {
         let tree = self.state.holding(approval.token).tree;
         self.state.tree_mut(tree).waiting -= 1;
         push_bounded(&mut self.state.closed_approvals, (id, status), REMEMBERED_ENDINGS);
-        self.notices.push(Notice::ApprovalClosed(id));
+        self.notices.push(Notice::ApprovalClosed(id, self.directory.authority(approval.token).clone()));
     }
 
     fn end_approval(&mut self, session: Option<&Label>, id: Id, refusal: Refusal, fact: fn(Decided) -> Fact) {

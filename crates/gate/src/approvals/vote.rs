@@ -15,7 +15,7 @@ use crate::fact::{Fact, Origin};
 use crate::physics::{Limits, check_limits};
 use crate::sensors::Sensed;
 use crate::stops::MAX_REASON_BYTES;
-use crate::{Assessment, Authority, Caller, Decided, Gate, Refusal, Submission, attenuation};
+use crate::{Assessment, Authority, Caller, Decided, Gate, Inputs, Refusal, Submission, attenuation};
 
 /// Yes or no.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +42,28 @@ pub struct Ballot {
     pub signature: Option<Signature>,
     /// Or from a voter who has enrolled a passkey: an assertion whose challenge is that same text.
     pub passkey: Option<Assertion>,
+}
+
+/// A ballot whose terms were checked against the request, away from the order: a fence or a condition can take long.
+pub struct CheckedBallot {
+    ballot: Ballot,
+    /// What is wrong with them is told only to someone who may vote.
+    limits: Result<Option<Arc<Limits>>, Problem>,
+    grant: Result<Option<GrantTerms>, Problem>,
+}
+
+impl Ballot {
+    /// Checks the terms of a yes against the request that it is for.
+    pub fn check(mut self, original: &Assessment) -> CheckedBallot {
+        let (yes, held) = (self.decision == Choice::Approved, &original.authority.limits);
+        let limits = self.physical_constraints.take().filter(|_| yes).map(|tighter| {
+            let tighter = tighter.over(&held.written)?;
+            check_limits(&tighter, usize::MAX).and_then(|()| attenuation::limits(&held.written, &tighter))?;
+            Ok(Arc::new(Limits::beneath(tighter, Some(held))))
+        });
+        let grant = self.grant.take().filter(|_| yes).map(|terms| terms.settled_on(original));
+        CheckedBallot { ballot: self, limits: limits.transpose(), grant: grant.transpose() }
+    }
 }
 
 /// An approval after a vote.
@@ -84,21 +106,27 @@ pub(crate) struct Approved {
 
 impl Approval {
     /// The tighter limits that its approvers set.
-    fn limits(&self) -> Vec<Arc<Limits>> {
+    pub(crate) fn limits(&self) -> Vec<Arc<Limits>> {
         self.votes.iter().filter_map(|vote| vote.physical_constraints.clone()).collect()
     }
 }
 
 impl Gate {
+    /// What a waiting request has yet to be evaluated on, should this be its last yes, if that could take long.
+    pub fn costly_inputs_for_vote(&self, id: Id, ballot: &CheckedBallot, original: &Assessment) -> Option<Inputs> {
+        let mut limits = self.state.approvals.get(&id).filter(|_| ballot.ballot.decision == Choice::Approved)?.limits();
+        limits.extend(ballot.limits.clone().ok()?);
+        self.costly_inputs_under(original, &limits)
+    }
+
     /// Casts a vote. `original` is the waiting request, assessed afresh, for the check that follows the last yes.
     pub fn vote(
         &mut self,
         caller: &Caller,
         id: Id,
-        ballot: Ballot,
+        ballot: CheckedBallot,
         original: &mut Submission,
     ) -> Result<Tally, Problem> {
-        original.assessment.refresh(&self.policy);
         self.require_role(caller, Role::Approver)?;
         let approval = self.open_approval(id)?;
         let vote = self.check_ballot(caller, approval, ballot, &original.assessment)?;
@@ -124,6 +152,8 @@ impl Gate {
         if !approval.asked.panel.is_met_by(&voters) {
             return Ok(tally(ApprovalStatus::Pending, voters.len()));
         }
+        let tree = original.assessment.authority.tree;
+        self.complete_given(&mut original.assessment, &approval.limits(), || self.sensed(tree));
         Ok(Tally {
             blocked: self.conclude(caller, &approval, original),
             ..tally(ApprovalStatus::Approved, voters.len())
@@ -182,22 +212,17 @@ impl Gate {
         &self,
         caller: &Caller,
         approval: &Approval,
-        ballot: Ballot,
+        CheckedBallot { ballot, limits, grant }: CheckedBallot,
         original: &Assessment,
     ) -> Result<Voted, Problem> {
         let (operator, digest, yes) =
             (self.operator(caller)?, approval.asked.digest, ballot.decision == Choice::Approved);
         self.require_seat(caller, approval)?;
         self.check_signature(caller, approval, &ballot)?;
-        let (lease_s, tighter, grant) =
-            if yes { (ballot.lease_s, ballot.physical_constraints, ballot.grant) } else { (None, None, None) };
+        let lease_s = ballot.lease_s.filter(|_| yes);
         lease_s.iter().try_for_each(|&seconds| check_lease(approval, original, seconds))?;
-        let held = &original.authority.limits;
-        let tighter = tighter.map(|tighter| tighter.over(&held.written)).transpose()?;
-        if let Some(tighter) = &tighter {
-            check_limits(tighter, usize::MAX).and_then(|()| attenuation::limits(&held.written, tighter))?;
-        }
-        if grant.is_some() {
+        let physical_constraints = limits?;
+        if grant != Ok(None) {
             self.require_role(caller, Role::Admin)?;
             if !approval.is_grantable() || approval.asked.panel.required() > 1 {
                 return Err(Problem::invalid(
@@ -217,8 +242,8 @@ impl Gate {
             signature: ballot.signature,
             passkey: ballot.passkey,
             lease_s,
-            physical_constraints: tighter.map(|tighter| Arc::new(Limits::beneath(tighter, Some(held)))),
-            grant: grant.map(|terms| terms.settled_on(original)).transpose()?,
+            physical_constraints,
+            grant: grant?,
         })
     }
 
@@ -270,7 +295,9 @@ impl Gate {
             accepted: approval.asked.reasons.iter().map(|reason| reason.code.clone()).collect(),
             ..ruling
         };
-        self.record(about, Fact::of_decision(verdict, decided));
+        let accepted = decided.accepted.clone();
+        let seq = self.record(about, Fact::of_decision(verdict, decided));
+        self.keep_motion(seq, assessment, accepted);
         self.report_score(self.state.holding(approval.token).score);
         blocked
     }
@@ -286,8 +313,7 @@ impl Gate {
             .weigh(assessment, sensed.as_ref())
             .and_then(|weighing| self.check_unchanged(approval, assessment, weighing));
         let stands = weighed.is_ok();
-        let allowed =
-            weighed.and_then(|weighing| Self::check_tighter(assessment, &approval.limits(), &weighing.surroundings));
+        let allowed = weighed.and_then(|weighing| Self::check_tighter(assessment, &weighing.surroundings));
         let course = allowed.map_or_else(Course::Refuse, |_| Course::Allow("human_approved", None));
         (Judgement { tier: approval.tier, course, sensed, ends: None }, stands)
     }

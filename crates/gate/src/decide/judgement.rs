@@ -1,13 +1,11 @@
 //! Weighing an assessed request against the state. Nothing here changes anything.
 
-use std::sync::Arc;
-
 use countersign_protocol::{Environment, Id, Period, SensorHealth, Tier, Verdict};
 
 use crate::approvals::Cover;
 use crate::assessment::{self, Finding};
-use crate::physics::{self, Bounds, Limits, Surroundings};
-use crate::policy::{Panel, Variables};
+use crate::physics::{self, Bounds, Steps, Surroundings};
+use crate::policy::Panel;
 use crate::refusal::{Reason, Tiering};
 use crate::sensors::Sensed;
 use crate::{Assessment, Gate, Refusal};
@@ -57,6 +55,7 @@ impl Judgement {
 }
 
 impl Gate {
+    /// The assessment must be complete.
     pub(crate) fn judge(&self, assessment: &Assessment) -> Judgement {
         self.judge_given(assessment, || self.sensed(assessment.authority.tree))
     }
@@ -100,14 +99,14 @@ impl Gate {
 
         let surroundings = Surroundings::merge(request.context_snapshot.as_ref(), sensed);
         let (mut tiering, mut panel, physical) = (finding.tiering.clone(), Panel::default(), finding.motion.physical);
-        if !profile.rules.is_empty() {
-            let variables =
-                Variables::new(assessment.action(), &authority.token.agent_did, Some(&surroundings.context));
-            assessment::apply_rules(profile, &variables, true, &mut tiering, &mut panel)?;
-        }
+        assessment::apply_rules(
+            assessment.evaluation.rules.as_ref().map_err(Refusal::clone)?,
+            &mut tiering,
+            &mut panel,
+        );
         let checked = !physical || {
             let bounds = Bounds::of(authority.chain().map(|link| &*link.limits))?;
-            physics::check(&finding.motion, profile, &bounds, &surroundings, &mut tiering)?
+            physics::check(&finding.motion, profile, &bounds, &surroundings, &mut tiering, &Steps::in_order())?
         };
         if physical || !profile.only_looks {
             self.raise_for_context(&surroundings, physical, &mut tiering);
@@ -116,16 +115,14 @@ impl Gate {
         Ok(Weighing { tiering, panel, physical, checked, surroundings })
     }
 
-    /// Checks a request against limits that an approver set. Returns whether all of them could be checked.
-    pub(crate) fn check_tighter(
-        assessment: &Assessment,
-        limits: &[Arc<Limits>],
-        surroundings: &Surroundings,
-    ) -> Result<bool, Refusal> {
-        let bounds = Bounds::of(limits.iter().map(|limits| &**limits))?;
-        let motion = physics::read(assessment.action(), &assessment.profile, &bounds)?;
+    /// Checks a request against the approver's limits that it was evaluated under. Returns whether all of them could
+    /// be checked.
+    pub(crate) fn check_tighter(assessment: &Assessment, surroundings: &Surroundings) -> Result<bool, Refusal> {
+        let Some((limits, motion)) = &assessment.evaluation.tighter else { return Ok(true) };
+        let (motion, bounds) = (motion.as_ref().map_err(Refusal::clone)?, Bounds::of(limits.iter().map(|one| &**one))?);
+        let (profile, mut tiering) = (&assessment.profile, Tiering::default());
         Ok(!motion.physical
-            || physics::check(&motion, &assessment.profile, &bounds, surroundings, &mut Tiering::default())?)
+            || physics::check(motion, profile, &bounds, surroundings, &mut tiering, &Steps::in_order())?)
     }
 
     pub(crate) fn panel(&self, assessment: &Assessment, weighing: &Weighing) -> Panel {

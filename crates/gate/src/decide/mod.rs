@@ -35,7 +35,7 @@ pub enum Answer {
 impl Gate {
     /// Decides a request and records the decision.
     pub fn decide(&mut self, caller: &Caller, submission: &mut Submission) -> Result<Answer, Problem> {
-        submission.assessment.refresh(&self.policy);
+        self.complete(&mut submission.assessment);
         let assessment = &submission.assessment;
         let token = assessment.authority.index;
         if let Some(standing) = self.standing_by_fingerprint(token, submission.id_fingerprint) {
@@ -57,16 +57,23 @@ impl Gate {
         }
         self.note_model_switch(about, token, &decided);
         let seq = self.record(about, Fact::of_decision(verdict, decided));
+        self.keep_motion(seq, assessment, Vec::new());
         self.report_score(self.state.holding(token).score);
         Ok(Answer::Decided(decision, Some(seq)))
     }
 
     /// What the gate would say. It records nothing and grants nothing.
     pub fn check(&mut self, mut assessment: Assessment) -> PolicyDecision {
-        assessment.refresh(&self.policy);
+        self.complete(&mut assessment);
         let judgement = self.judge(&assessment);
         let id = self.fresh_id();
         self.unrecorded(&assessment, assessment.request.request_id.clone().unwrap_or_else(|| id.into()), id, judgement)
+    }
+
+    /// Whether deciding a request now would put it to a person. It must have no [costly inputs](Self::costly_inputs).
+    pub fn would_escalate(&self, submission: &mut Submission) -> bool {
+        self.complete(&mut submission.assessment);
+        self.judge(&submission.assessment).verdict() == Verdict::Escalate
     }
 
     /// The answer when nothing can be recorded: a stop action is allowed, an e-stop still blocks, and the rest get `refusal`.

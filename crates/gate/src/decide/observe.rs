@@ -21,7 +21,7 @@ impl Gate {
         caller: &Caller,
         submission: &mut Submission,
     ) -> Result<(PolicyDecision, Option<u64>), Problem> {
-        submission.assessment.refresh(&self.policy);
+        self.complete(&mut submission.assessment);
         let (assessment, authority) = (&submission.assessment, &submission.assessment.authority);
         self.check_timestamp(assessment.request.timestamp)?;
         let judgement = self.judge(assessment);

@@ -75,6 +75,9 @@ pub struct Decided {
     pub(crate) escalation: Option<Box<Escalation>>,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) stop_action: bool,
+    /// The reading that its conditions were evaluated on, if another came meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) sensed_before: Option<Box<Sensed>>,
     #[serde(rename = "retryAfter_ms", default, skip_serializing_if = "Option::is_none")]
     pub(crate) retry_after_ms: Option<u64>,
 }
@@ -118,18 +121,23 @@ impl Decided {
             approval_id: self.approval_id,
             retry_after_ms: self.retry_after_ms,
             repeat: false,
+            physical: self.physical,
         }
-    }
-
-    /// Only an ALLOW has neither a refusal's message nor an escalation.
-    pub(crate) fn is_allow(&self) -> bool {
-        self.rationale.message.is_none() && self.escalation.is_none()
     }
 
     /// A later decision on the same request: a BLOCK.
     pub(crate) fn overturned(&self, decision_id: Id, refusal: Refusal) -> Self {
         let (rationale, scored) = (refusal.into_grounds().rationale, false);
-        Self { decision_id, rationale, scored, budget_ms: 0, escalation: None, sensed: None, ..self.clone() }
+        Self {
+            decision_id,
+            rationale,
+            scored,
+            budget_ms: 0,
+            escalation: None,
+            sensed: None,
+            sensed_before: None,
+            ..self.clone()
+        }
     }
 }
 
@@ -164,6 +172,9 @@ impl Gate {
     pub(crate) fn ruling(&mut self, submission: &Submission, judgement: Judgement) -> Decided {
         let Submission { assessment, request_id, recorded, masked, .. } = submission;
         let context = assessment.request.context_snapshot.as_ref();
+        let present = judgement.sensed.as_ref().map(Sensed::context);
+        let sensed_before = assessment.evaluation.sensed.as_ref().filter(|used| Some(used.context()) != present);
+        let sensed_before = sensed_before.cloned().map(Box::new);
         let mut decided = Decided {
             tool: assessment.profile.key.clone(),
             hints: assessment.hints.clone(),
@@ -186,6 +197,7 @@ impl Gate {
             decision_id: self.fresh_id(),
             escalation: None,
             stop_action: false,
+            sensed_before,
             retry_after_ms: None,
         };
         match judgement.course {
@@ -199,7 +211,7 @@ impl Gate {
                 decided.retry_after_ms = grounds.retry_after.map(Period::as_millis);
             }
             Course::Escalate { reasons, panel, leasable } => {
-                let (id, tuning) = (self.fresh_id(), &self.state.tuning);
+                let (id, tuning) = (submission.approval_id.unwrap_or_else(|| self.fresh_id()), &self.state.tuning);
                 let urgent = decided.physical && judgement.tier == Tier::T3;
                 let timeout = panel.timeout.unwrap_or(if urgent {
                     tuning.physical_approval_timeout
@@ -224,12 +236,8 @@ impl Gate {
         judgement: Judgement,
     ) -> PolicyDecision {
         let max_duration_ms = self.budget_ms(assessment, &judgement.course);
-        judgement.unrecorded(
-            request_id,
-            id,
-            self.now,
-            ExecutionBudget { max_duration_ms, interruptible: !assessment.is_stop() },
-        )
+        let budget = ExecutionBudget { max_duration_ms, interruptible: !assessment.is_stop() };
+        PolicyDecision { physical: assessment.is_physical(), ..judgement.unrecorded(request_id, id, self.now, budget) }
     }
 
     fn budget_ms(&self, assessment: &Assessment, course: &Course) -> u64 {
@@ -264,6 +272,9 @@ impl Gate {
         self.settle(origin, &decided, from.and_then(|state| state.run(onwards)), Some(ApprovalStatus::Approved));
         if decided.stop_action {
             return;
+        }
+        if decided.physical {
+            self.list_action(token, origin, &decided);
         }
         let mut link = Some(token);
         while let Some(holding) = link.map(|link| self.state.holding_mut(link)) {
@@ -387,6 +398,7 @@ impl Judgement {
             approval_id: None,
             retry_after_ms: retry_after.map(Period::as_millis),
             repeat: false,
+            physical: false,
         }
     }
 }

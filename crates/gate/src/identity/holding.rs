@@ -106,6 +106,11 @@ impl Holding {
     /// Ends the authority of whatever it has been allowed so far.
     pub(crate) fn halt(&mut self, halt: Halt) {
         self.leases.clear();
+        self.halt_running(halt);
+    }
+
+    /// The same, but its leases stay.
+    pub(crate) fn halt_running(&mut self, halt: Halt) {
         if self.last_allowed > self.halts.last().map(|last| last.seq) {
             self.halts.push(halt);
         }
@@ -137,9 +142,12 @@ impl Gate {
         if caller.authority().is_none() {
             caller.require_overseer()?;
         }
-        let candidates: Box<dyn Iterator<Item = usize>> = match agent {
-            Some(did) => Box::new(self.directory.tokens_of(did).iter().copied().filter(|&token| token >= from)),
-            None => Box::new(from..self.state.tokens.len()),
+        let candidates: Box<dyn Iterator<Item = usize>> = match (agent, caller.authority()) {
+            (Some(did), _) => Box::new(self.directory.tokens_of(did).iter().copied().filter(|&token| token >= from)),
+            (None, Some(own)) => {
+                Box::new(self.directory.families([own.index]).into_iter().filter(|&token| token >= from))
+            }
+            (None, None) => Box::new(from..self.state.tokens.len()),
         };
         let mut visible = candidates
             .filter(|&token| caller.authority().is_none_or(|own| self.descends_from(token, own.index)))

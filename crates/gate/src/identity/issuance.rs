@@ -73,6 +73,8 @@ pub fn check_delegation(
         ));
     }
     let mut inherited = held.extensions.clone();
+    // A bridge delegates to the agents behind it, who are not trusted as it is.
+    inherited.trusted_bridge = false;
     // A child that was given a short life must not be able to renew its way out of it.
     if request.expires_at.is_some() || request.expires_in.is_some() {
         inherited.renew_until = None;
@@ -319,6 +321,7 @@ impl Gate {
         if std::mem::take(&mut holding.lapsed) || holding.token.expires_at <= origin.at {
             // Renewal revives the token, not the permissions that ended with it.
             holding.halt(super::Halt { seq: origin.seq, at: holding.token.expires_at, e_stop: false });
+            self.notices.push(Notice::Changed(Some(holding.tree)));
         }
         (holding.token, holding.made_last_stop) = (token, false);
         let tree = holding.tree;

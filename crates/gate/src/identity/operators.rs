@@ -161,6 +161,14 @@ impl Gate {
         Ok(view)
     }
 
+    /// Removes the operator who holds a credential, on the gateway's own authority.
+    pub(crate) fn remove_holder(&mut self, credential: Digest) {
+        if let Some(operator) = self.state.operators.values().find(|operator| operator.credential == credential) {
+            let removed = OperatorRemoved { did: operator.view.did.clone(), by: self.did.clone() };
+            self.record(About::GATEWAY, Fact::OperatorRemoved(removed));
+        }
+    }
+
     /// Enrols the caller's key. If they already have a key or a passkey, that takes proof of it.
     pub fn enrol(&mut self, caller: &Caller, enrolment: Enrolment) -> Result<OperatorView, Problem> {
         let view = self.operator(caller)?.view.clone();
@@ -283,6 +291,10 @@ impl Gate {
 
     pub(crate) fn fold_operator_removed(&mut self, _: Origin, fact: OperatorRemoved) {
         let Some(operator) = self.state.operators.remove(&fact.did) else { return };
+        // The gateway removes its own admin only to add another, and a ledger must not be left with none.
+        if self.state.operators.contains_key(&fact.by) || fact.by == fact.did {
+            self.notices.push(Notice::Safeguard(crate::Safeguard::OperatorRemoved(operator.credential)));
+        }
         let credentials = operator.sessions.iter().map(|session| session.credential_hash).chain([operator.credential]);
         let credentials = credentials.chain(operator.visits.iter().map(|visit| visit.credential_hash));
         self.notices.extend(credentials.map(|hash| Notice::Credential(hash, None)));

@@ -8,7 +8,7 @@ use super::{Caller, Halt};
 use crate::fact::{Fact, Origin};
 use crate::gate::{About, Notice};
 use crate::stops::MAX_REASON_BYTES;
-use crate::{Gate, Refusal};
+use crate::{Gate, Refusal, Safeguard};
 
 /// A request to end a token for good.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -31,34 +31,39 @@ impl Gate {
     pub fn revoke(&mut self, caller: &Caller, revocation: Revocation) -> Result<Vec<Id>, Problem> {
         let target = self.find_token(revocation.token_id, "tokenId")?;
         self.require_holder_or(caller, target, |caller| caller.require(&[Role::Admin]))?;
+        Ok(self.revoke_family(Some(caller), target, revocation.reason.as_deref()))
+    }
+
+    /// With no caller it is the gateway's own doing.
+    pub(crate) fn revoke_family(&mut self, caller: Option<&Caller>, target: usize, reason: Option<&str>) -> Vec<Id> {
         let holding = self.state.holding(target);
-        let (tree, tier) = (holding.tree, holding.token.tier);
-        // A child is always issued after its parent.
-        let family = (target..self.state.tokens.len())
-            .filter(|&token| self.state.holding(token).tree == tree && self.descends_from(token, target));
-        let live = family.map(|token| self.state.holding(token)).filter(|holding| !holding.revoked);
-        let revoked: Vec<_> = live.map(|holding| holding.token.token_id).collect();
-        if revoked.is_empty() {
-            return Ok(revoked);
+        // Its descendants went with it, and it can have had no more.
+        if holding.revoked {
+            return Vec::new();
         }
-        let reason = revocation.reason.map(|reason| text::excerpt(&reason, MAX_REASON_BYTES).into_owned());
-        let fact = Fact::TokenRevoked(Revoked { revoked: revoked.clone(), reason, by: caller.did().clone() });
-        self.record(About::token(target, tier).by(Some(caller)), fact);
-        let refusal = Refusal::circumstance(
-            "token_revoked",
-            format!("token {} was revoked while the request waited", revocation.token_id),
-        );
-        self.withdraw_approvals(Some(&caller.session_id), &refusal, |holding| holding.revoked);
-        Ok(revoked)
+        let (id, tier) = (holding.token.token_id, holding.token.tier);
+        let family = self.directory.families([target]).into_iter().map(|token| self.state.holding(token));
+        let revoked: Vec<_> = family.filter(|holding| !holding.revoked).map(|holding| holding.token.token_id).collect();
+        let reason = reason.map(|reason| text::excerpt(reason, MAX_REASON_BYTES).into_owned());
+        let by = caller.map_or(&self.did, Caller::did).clone();
+        let fact = Fact::TokenRevoked(Revoked { revoked: revoked.clone(), reason, by });
+        self.record(About::token(target, tier).by(caller), fact);
+        let refusal =
+            Refusal::circumstance("token_revoked", format!("token {id} was revoked while the request waited"));
+        self.withdraw_approvals(caller.map(|caller| &caller.session_id), &refusal, |holding| holding.revoked);
+        revoked
     }
 
     pub(crate) fn fold_revoked(&mut self, origin: Origin, fact: Revoked) {
-        for token in fact.revoked.into_iter().filter_map(|id| self.directory.token(id)) {
+        let mut tokens: Vec<_> = fact.revoked.iter().filter_map(|&id| self.directory.token(id)).collect();
+        tokens.sort_unstable();
+        for &token in &tokens {
             let holding = self.state.holding_mut(token);
             holding.revoked = true;
             holding.grants.clear();
             holding.halt(Halt { seq: origin.seq, at: origin.at, e_stop: false });
         }
-        self.notices.push(Notice::Halt);
+        self.notices.extend(fact.revoked.first().map(|&id| Notice::Safeguard(Safeguard::Revoked(id))));
+        self.note_halted(&tokens, origin.at);
     }
 }

@@ -122,7 +122,7 @@ impl Gate {
     /// Whether to make an offer for a request that lacks its parameters, or why not. It grants nothing.
     pub fn prospect(&mut self, submission: Submission) -> Result<Prospect, String> {
         let assessment = *submission.assessment;
-        if !assessment.authority.could_use(&assessment.policy, assessment.action()) {
+        if !assessment.is_usable() {
             return Err("it is outside the token's scope".into());
         }
         let listing = self.state.intents.capabilities.get(&assessment.action().tool_name);

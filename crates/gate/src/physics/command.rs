@@ -1,10 +1,11 @@
 //! Reading the quantities out of a command, and the checks that need nothing else.
 
 use countersign_protocol::json::Object;
-use countersign_protocol::{Action, Position};
+use countersign_protocol::{Action, Period, Position};
 use serde_json::Value;
 
-use super::Bounds;
+use super::geometry::Segment;
+use super::{Bounds, Fence, Steps};
 use crate::Refusal;
 use crate::path::{self, Member};
 use crate::policy::{Fields, Kind, Profile};
@@ -16,6 +17,8 @@ pub(crate) struct Motion {
     /// A number that no limit could be applied to, in a tool that nobody has declared.
     pub(crate) stray_number: Option<String>,
     pub(super) targets: Vec<Position>,
+    /// For each fence: whether the way from each target to the next stays inside, for the whole machine and for its centre.
+    pub(super) onward: Vec<[bool; 2]>,
     /// The highest linear speed, if the command has any velocity.
     pub(super) speed: Option<f64>,
     /// The highest angular speed and force.
@@ -28,9 +31,20 @@ pub(crate) struct Motion {
 }
 
 impl Motion {
-    /// The same motion, with this much of it still to come.
-    pub(crate) fn lasting(&self, remaining: countersign_protocol::Period) -> Self {
-        Self { duration_s: remaining.as_millis() as f64 / 1000.0, ..self.clone() }
+    /// The same velocity, with this much of it still to come. It has no targets: a navigation stack goes around
+    /// obstacles, so the straight line from where it has got to says nothing.
+    pub(crate) fn lasting(&self, remaining: Period) -> Self {
+        let duration_s = remaining.as_millis() as f64 / 1000.0;
+        Self { duration_s, stray_number: None, targets: Vec::new(), onward: Vec::new(), ..*self }
+    }
+
+    pub(crate) fn duration(&self) -> Period {
+        Period::millis((self.duration_s * 1000.0) as u64)
+    }
+
+    fn stays_inside_onward(&self, fence: &Fence, radius: f64, steps: &Steps) -> bool {
+        let points = || self.targets.iter().filter_map(|target| fence.locate(target).ok());
+        points().zip(points().skip(1)).all(|(from, to)| fence.admits(&Segment::new(from, to), radius, steps))
     }
 }
 
@@ -61,7 +75,7 @@ pub(crate) fn read(action: &Action, profile: &Profile, bounds: &Bounds) -> Resul
     if bounds.is_empty() {
         return Ok(motion);
     }
-    let mut reader = Reader { bounds, motion, seen: [false; 4] };
+    let mut reader = Reader { bounds, motion, seen: [false; 4], steps: Steps::apart() };
     if profile.physical != Some(false) {
         let inherited = Inherited { frame: None, exempt: profile.physical.is_some() };
         reader.object(&Member::Root, &action.parameters, inherited)?;
@@ -71,7 +85,13 @@ pub(crate) fn read(action: &Action, profile: &Profile, bounds: &Bounds) -> Resul
     if let Some(force) = peak_force {
         reader.compare(Quantity::Force, &"requestedAction.estimatedPhysicalImpact.peakForce_N", force.abs())?;
     }
-    Ok(reader.motion)
+    let Reader { mut motion, steps, .. } = reader;
+    if motion.targets.len() > 1 {
+        let onward =
+            |fence: &&Fence| [profile.radius_m, 0.0].map(|radius| motion.stays_inside_onward(fence, radius, &steps));
+        motion.onward = bounds.fences.iter().map(onward).collect();
+    }
+    steps.check().map(|()| motion)
 }
 
 /// Whether the parameters of a twist are all zero, with nothing riding along but `topic` and `header`.
@@ -91,6 +111,7 @@ struct Reader<'a> {
     motion: Motion,
     /// By `Quantity`.
     seen: [bool; 4],
+    steps: Steps,
 }
 
 /// What a member takes over from the objects around it.
@@ -225,7 +246,8 @@ impl Reader<'_> {
         for fence in &self.bounds.fences {
             let point =
                 fence.locate(&place).map_err(|fault| Refusal::block("geofence_frame", at, format!("{at}: {fault}")))?;
-            if !fence.contains(point) {
+            if !fence.contains(point, &self.steps) {
+                self.steps.check()?;
                 return Err(Refusal::block("geofence", at, format!("{at} is outside the geofence")));
             }
         }

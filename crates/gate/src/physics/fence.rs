@@ -1,13 +1,16 @@
 //! A geofence as a region in metres, with its boundary indexed.
 
+use std::cell::Cell;
+
 use countersign_protocol::{Area, PhysicalConstraints, Position, Problem, Shape, text};
 use i_overlay::core::fill_rule::FillRule;
 use i_overlay::core::overlay_rule::OverlayRule;
 use i_overlay::float::simplify::SimplifyShape;
 use i_overlay::float::single::SingleFloatOverlay;
-use rstar::{AABB, RTree, RTreeObject};
+use rstar::{AABB, Envelope, RTree, RTreeObject, SelectionFunction};
 
 use super::geometry::{self, Point, Segment};
+use crate::Refusal;
 
 const FIELD: &str = "physicalConstraints.geofence";
 
@@ -21,6 +24,10 @@ const METRES_PER_DEGREE: f64 = 110_574.0;
 const MAX_CROSSINGS: usize = 200_000;
 const MAX_NEIGHBOURING_EDGES: usize = 20_000_000;
 
+/// A fence may take this much for each vertex that it may have, and this much for its notes.
+const BYTES_PER_VERTEX: usize = 24;
+const BYTES_OF_NOTES: usize = 256 << 10;
+
 type Polygons = Vec<Vec<Vec<Point>>>;
 
 pub(crate) struct Fence {
@@ -31,12 +38,55 @@ pub(crate) struct Fence {
     boundary: RTree<Segment>,
 }
 
+/// How many edges and boxes of edges a check may still look at. Once none are left, its answers mean nothing.
+pub(crate) struct Steps(Cell<usize>);
+
+/// Selects the edges in the boxes that `wanted` accepts, a step for each look.
+struct Search<'a, F>(&'a Steps, F);
+
+impl Steps {
+    /// About a millisecond's worth, for a check that everyone else waits for.
+    pub(crate) fn in_order() -> Self {
+        Self(Cell::new(50_000))
+    }
+
+    /// About a second's worth, for a check that holds up nobody else.
+    pub(super) fn apart() -> Self {
+        Self(Cell::new(50_000_000))
+    }
+
+    /// Refuses if the steps have run out.
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        let message =
+            "the geofence has too many edges along this motion for it to be checked; simplify the fence there";
+        if self.0.get() > 0 { Ok(()) } else { Err(Refusal::circumstance("geofence_too_intricate", message)) }
+    }
+
+    fn take(&self) -> bool {
+        self.0.replace(self.0.get().saturating_sub(1)) > 0
+    }
+}
+
+impl<F: Fn(&AABB<Point>) -> bool> SelectionFunction<Segment> for Search<'_, F> {
+    fn should_unpack_parent(&self, envelope: &AABB<Point>) -> bool {
+        self.0.take() && self.1(envelope)
+    }
+
+    fn should_unpack_leaf(&self, edge: &Segment) -> bool {
+        self.should_unpack_parent(&edge.envelope())
+    }
+}
+
 /// Refuses constraints whose fence is too large or cannot be compiled.
 pub fn check_limits(constraints: &PhysicalConstraints, max_vertices: usize) -> Result<(), Problem> {
     let shape = constraints.geofence.as_ref().and_then(|fence| fence.shape().ok());
+    let max_bytes = max_vertices.saturating_mul(BYTES_PER_VERTEX).saturating_add(BYTES_OF_NOTES);
     match shape.map_or(0, |shape| shape.vertices().count()) {
         count if count > max_vertices => {
             Err(Problem::invalid(FIELD, format!("{count} vertices are over the limit of {max_vertices}")))
+        }
+        _ if constraints.geofence.as_ref().is_some_and(|fence| fence.size() > max_bytes) => {
+            Err(Problem::invalid(FIELD, format!("it is over the limit of {max_bytes} bytes; shorten its notes")))
         }
         _ => Fence::compile(constraints).map(drop),
     }
@@ -99,36 +149,41 @@ impl Fence {
         self.polygons.iter().flatten()
     }
 
-    pub(super) fn contains(&self, point: Point) -> bool {
+    pub(super) fn edges(&self) -> usize {
+        self.boundary.size()
+    }
+
+    pub(super) fn contains(&self, point: Point, steps: &Steps) -> bool {
         let [x, y] = point;
         let crosses = |edge: &&Segment| {
             let ([ax, ay], [bx, by]) = (edge.from, edge.to);
             (ay > y) != (by > y) && x < ax + (y - ay) / (by - ay) * (bx - ax)
         };
         let ray = AABB::from_corners(point, [f64::MAX, y]);
-        self.boundary.locate_in_envelope_intersecting(ray).filter(crosses).count() % 2 == 1
-            || self.is_near(&Segment::new(point, point), TOLERANCE)
+        let on_ray = Search(steps, |envelope: &AABB<Point>| envelope.intersects(&ray));
+        self.boundary.locate_with_selection_function(on_ray).filter(crosses).count() % 2 == 1
+            || self.is_near(&Segment::new(point, point), TOLERANCE, steps)
     }
 
     /// Whether a disc of `radius` stays inside all along `path`, which starts inside.
-    pub(super) fn admits(&self, path: &Segment, radius: f64) -> bool {
+    pub(super) fn admits(&self, path: &Segment, radius: f64, steps: &Steps) -> bool {
         // Far outside any fence, and where the arithmetic would overflow.
         if !path.to.into_iter().chain([radius]).all(|number| number.abs() < 1e12) {
             return false;
         }
         if radius > 2.0 * TOLERANCE {
-            return !self.is_near(path, radius - TOLERANCE);
+            return !self.is_near(path, radius - TOLERANCE, steps);
         }
         // A point may touch the boundary, so look at each stretch between two touches.
         let mut touches = vec![0.0, 1.0];
-        for edge in self.boundary.locate_in_envelope_intersecting(geometry::surrounding(path, TOLERANCE)) {
+        for edge in self.edges_near(path, TOLERANCE, steps) {
             touches.extend(geometry::crossing(path, edge));
             if geometry::distance(path, edge.from) <= TOLERANCE {
                 touches.push(geometry::nearest_fraction(path, edge.from));
             }
         }
         touches.sort_by(f64::total_cmp);
-        touches.array_windows().all(|[start, end]| self.contains(geometry::along(path, (start + end) / 2.0)))
+        touches.array_windows().all(|[start, end]| self.contains(geometry::along(path, (start + end) / 2.0), steps))
     }
 
     /// Whether all of `inner` lies in this fence.
@@ -151,9 +206,22 @@ impl Fence {
         outside.iter().flatten().map(|ring| geometry::signed_area(ring)).sum::<f64>().abs() < 1e-6
     }
 
-    fn is_near(&self, path: &Segment, distance: f64) -> bool {
-        let mut edges = self.boundary.locate_in_envelope_intersecting(geometry::surrounding(path, distance));
-        edges.any(|edge| geometry::separation(path, edge) < distance)
+    fn is_near(&self, path: &Segment, distance: f64, steps: &Steps) -> bool {
+        self.edges_near(path, distance, steps).any(|edge| geometry::separation(path, edge) < distance)
+    }
+
+    /// Every edge within `distance` of `path`, and a few more.
+    fn edges_near(&self, path: &Segment, distance: f64, steps: &Steps) -> impl Iterator<Item = &Segment> {
+        /// More than the rounding of the longest path.
+        const MARGIN: f64 = 1e-3;
+        let around = geometry::surrounding(path, distance);
+        // The box around a long, slanting path holds much that is nowhere near it.
+        let may_be_near = move |envelope: &AABB<Point>| {
+            let (centre, corner) = (envelope.center(), envelope.upper());
+            let reach = distance + MARGIN + geometry::distance(&Segment::new(corner, corner), centre);
+            envelope.intersects(&around) && geometry::distance(path, centre) <= reach
+        };
+        self.boundary.locate_with_selection_function(Search(steps, may_be_near))
     }
 }
 

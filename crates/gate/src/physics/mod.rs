@@ -13,8 +13,8 @@ use countersign_protocol::PhysicalConstraints;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use command::{Motion, is_zero_twist, read};
-pub(crate) use fence::Fence;
 pub use fence::check_limits;
+pub(crate) use fence::{Fence, Steps};
 pub(crate) use surroundings::{Surroundings, check};
 pub use view::{Gauge, MapView, MotionView};
 
@@ -39,6 +39,17 @@ impl Limits {
     /// Whether they make the gate read a command's quantities.
     pub(crate) fn are_any(&self) -> bool {
         !Bounds::of(std::iter::once(self)).is_ok_and(|bounds| bounds.is_empty())
+    }
+
+    /// At most how many steps its fence takes for each byte of a request. One that has yet to be compiled has no bound.
+    pub(crate) fn cost_per_byte(&self) -> usize {
+        /// The fewest bytes in which a request can name a target.
+        const TARGET_BYTES: usize = 24;
+        match self.fence.get() {
+            Some(Ok(Some(fence))) => fence.edges().saturating_pow(2) / TARGET_BYTES,
+            None if self.written.geofence.is_some() => usize::MAX,
+            _ => 0,
+        }
     }
 
     fn fence(&self) -> Result<Option<&Fence>, Refusal> {

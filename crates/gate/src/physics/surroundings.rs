@@ -6,7 +6,7 @@ use countersign_protocol::{Context, Magnitude, Period, SensorHealth, Tier};
 
 use super::command::Direction;
 use super::geometry::{Point, Segment};
-use super::{Bounds, Fence, Motion};
+use super::{Bounds, Fence, Motion, Steps};
 use crate::policy::Profile;
 use crate::refusal::{Refusal, Tiering};
 
@@ -35,6 +35,7 @@ pub(crate) fn check(
     bounds: &Bounds,
     surroundings: &Surroundings,
     tiering: &mut Tiering,
+    steps: &Steps,
 ) -> Result<bool, Refusal> {
     let context = &surroundings.context;
     if let Some((guard, distance)) =
@@ -58,8 +59,10 @@ pub(crate) fn check(
             return Err(Refusal::circumstance("measured_overspeed", message));
         }
     }
-    for fence in &bounds.fences {
-        check_fence(motion, profile, fence, surroundings, tiering)?;
+    for (place, fence) in bounds.fences.iter().enumerate() {
+        let onward = motion.onward.get(place).copied().unwrap_or([true; 2]);
+        let checked = check_fence(motion, profile, (fence, onward), surroundings, tiering, steps);
+        steps.check().and(checked)?;
     }
     Ok((bounds.guard.is_none() || context.nearest_human_m.is_some())
         && (bounds.fences.is_empty() || context.position.is_some()))
@@ -68,9 +71,10 @@ pub(crate) fn check(
 fn check_fence(
     motion: &Motion,
     profile: &Profile,
-    fence: &Fence,
+    (fence, [whole_onward, centre_onward]): (&Fence, [bool; 2]),
     surroundings: &Surroundings,
     tiering: &mut Tiering,
+    steps: &Steps,
 ) -> Result<(), Refusal> {
     let mut escalate = |code, message: &str| tiering.raise(Tier::T2, || (code, message.into()));
     let Some(position) = &surroundings.context.position else {
@@ -82,12 +86,12 @@ fn check_fence(
     let field = "contextSnapshot.position";
     let start =
         fence.locate(position).map_err(|fault| Refusal::block("geofence_frame", field, format!("{field}: {fault}")))?;
-    if !fence.contains(start) {
+    if !fence.contains(start, steps) {
         escalate("outside_geofence", "the machine is outside its geofence");
         return Ok(());
     }
     let mut radius = profile.radius_m;
-    if radius > 0.0 && !fence.admits(&Segment::new(start, start), radius) {
+    if radius > 0.0 && !fence.admits(&Segment::new(start, start), radius, steps) {
         // Otherwise nothing could ever drive it clear.
         escalate("outside_geofence", "part of the machine is outside its geofence");
         radius = 0.0;
@@ -96,10 +100,9 @@ fn check_fence(
     if let Some(speed) = motion.speed.filter(|speed| *speed > 0.0) {
         let reach = speed * horizon_s + profile.braking_m;
         let stays_inside = match twist(motion).zip(surroundings.context.heading_rad) {
-            Some((twist, heading)) => {
-                sweep(start, heading, twist, reach / speed).all(|(chord, bulge)| fence.admits(&chord, radius + bulge))
-            }
-            None => fence.admits(&Segment::new(start, start), radius + reach),
+            Some((twist, heading)) => sweep(start, heading, twist, reach / speed)
+                .all(|(chord, bulge)| fence.admits(&chord, radius + bulge, steps)),
+            None => fence.admits(&Segment::new(start, start), radius + reach, steps),
         };
         if !stays_inside {
             let message = format!(
@@ -108,13 +111,10 @@ fn check_fence(
             return Err(Refusal::block("geofence", "requestedAction.parameters", message));
         }
     }
-    let mut from = start;
-    for to in motion.targets.iter().filter_map(|target| fence.locate(target).ok()) {
-        if !fence.admits(&Segment::new(from, to), radius) {
-            escalate("path_leaves_geofence", "the straight path to the target leaves the geofence");
-            break;
-        }
-        from = to;
+    let first = motion.targets.first().and_then(|target| fence.locate(target).ok());
+    let onward = if radius > 0.0 { whole_onward } else { centre_onward };
+    if !(onward && first.is_none_or(|to| fence.admits(&Segment::new(start, to), radius, steps))) {
+        escalate("path_leaves_geofence", "the straight path to the target leaves the geofence");
     }
     Ok(())
 }

@@ -18,6 +18,9 @@ use crate::gate::About;
 use crate::{Authority, Caller, Gate};
 
 const MAX_TOOLS: usize = 10_000;
+
+/// The definitions that are new in one list. They are recorded in one step.
+const MAX_LIST_BYTES: usize = 4 << 20;
 const MAX_SERVERS_PER_AGENT: usize = 256;
 
 /// Which server. Each root agent has its own names, so none can speak for another's servers or the gateway's.
@@ -115,6 +118,12 @@ impl Gate {
             unpinned.filter(|offer| !is_in(pending, offer)).map(|o| (o.name.clone(), o.pin.clone())).collect();
         if tools.len() + pending.map_or(0, |pending| pending.tools.len()) > MAX_TOOLS {
             return Err(Problem::new(Code::TooLarge, format!("the server is over the limit of {MAX_TOOLS} tools")));
+        }
+        if tools.values().map(|pin| pin.definition.bytes().len()).sum::<usize>() > MAX_LIST_BYTES {
+            return Err(Problem::new(
+                Code::TooLarge,
+                format!("the server's tools are over the limit of {MAX_LIST_BYTES} bytes"),
+            ));
         }
         let of = server.clone();
         let fact = if known.is_some() {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Pin;
 use crate::policy::{Policy, classes};
-use crate::{Authority, scope};
+use crate::{Assessment, Authority, Refusal, scope};
 
 const RUNNING_VERBS: &str = "run runs execute executes exec evaluate evaluates eval";
 const RUNNABLE_NOUNS: &str = "shell command commands code script scripts bash python javascript program";
@@ -42,8 +42,7 @@ impl Authority {
     pub fn could_use(&self, policy: &Policy, action: &Action) -> bool {
         scope::tool(self, action).is_ok_and(|tool| {
             let profile = policy.profile(tool);
-            scope::check(self, action, tool, &profile.content).is_ok()
-                && profile.rules.iter().all(|rule| rule.condition.is_some() || rule.entry.tier.is_some())
+            scope::check(self, action, tool, &profile.content).is_ok() && !profile.is_always_blocked()
         })
     }
 
@@ -54,6 +53,14 @@ impl Authority {
             None => pattern.starts_with(prefix),
         };
         self.chain().all(|link| link.token.scope.allowed_tools.iter().any(overlaps))
+    }
+}
+
+impl Assessment {
+    /// [`Authority::could_use`], from what was found already.
+    pub(crate) fn is_usable(&self) -> bool {
+        let is_out_of_scope = |refusal: &Refusal| ["scope", "denied_pattern"].contains(&refusal.rule());
+        !(self.finding.as_ref().is_err_and(is_out_of_scope) || self.profile.is_always_blocked())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::sync::{Arc, LazyLock};
 
+use cel::common::ast::Expr;
 use cel::{Env, ExecutionError, IdedExpr, RuntimeOptions};
 use countersign_protocol::json::{self, Object};
 use countersign_protocol::{Action, Context, text};
@@ -30,6 +31,8 @@ pub(crate) struct Condition {
     expression: IdedExpr,
     /// The context is known only once the sensors have been consulted.
     pub(crate) reads_context: bool,
+    /// It has no loop and no regular expression, so its time follows from the size of the request.
+    pub(crate) is_simple: bool,
 }
 
 /// What a condition can see. It is converted when the first condition needs it.
@@ -61,7 +64,7 @@ impl Condition {
             ));
         }
         let reads_context = references.has_variable("context");
-        Ok(Self { expression, reads_context })
+        Ok(Self { is_simple: is_simple(&expression), expression, reads_context })
     }
 
     /// The error holds no value from the request: it goes into the ledger, where secrets must not.
@@ -94,6 +97,18 @@ impl<'a> Variables<'a> {
             variables.add_variable_from_value(name, members.as_ref().map_or_else(|| object(&Object::new()), value));
         }
         variables
+    }
+}
+
+fn is_simple(expression: &IdedExpr) -> bool {
+    match &expression.expr {
+        Expr::Ident(_) | Expr::Literal(_) => true,
+        Expr::Select(select) => is_simple(&select.operand),
+        Expr::List(list) => list.elements.iter().all(is_simple),
+        Expr::Call(call) => {
+            call.func_name != "matches" && call.target.as_deref().into_iter().chain(&call.args).all(is_simple)
+        }
+        _ => false,
     }
 }
 

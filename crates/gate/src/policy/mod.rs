@@ -20,6 +20,8 @@ pub use profile::{Profile, Tool};
 /// Agents choose tool names, so the cache of them has a bound.
 const MAX_CACHED_PROFILES: usize = 4096;
 
+const QUICK_ENTRIES: usize = 256;
+
 /// No budget or wait is longer.
 pub(crate) const LONGEST: Period = Period::seconds(7 * 24 * 3600);
 
@@ -104,6 +106,12 @@ impl Policy {
     /// The digest of the configuration, defaults included.
     pub fn digest(&self) -> Digest {
         self.digest
+    }
+
+    /// The profile of a tool, unless working it out would take long.
+    pub(crate) fn quick_profile(&self, tool: Tool) -> Option<Arc<Profile>> {
+        let known = self.profiles.read().get(&*tool.key()).cloned();
+        known.or_else(|| (self.config.tool.len() + self.rules.len() <= QUICK_ENTRIES).then(|| self.profile(tool)))
     }
 
     /// Everything that the policy says about one tool.

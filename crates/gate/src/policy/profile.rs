@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use countersign_protocol::{Digest, Label, Magnitude, Period, Tier};
 
-use super::{Fields, Kind, Panel, Policy, Rule, SequenceEntry, ToolEntry, classes};
+use super::{Condition, Fields, Kind, Panel, Policy, Rule, SequenceEntry, ToolEntry, classes};
 use crate::{Hints, glob};
 
 /// A tool's name, with the topic or action that it acts on.
@@ -132,6 +132,20 @@ impl Profile {
         profile.definition =
             hints.definition.map_or(self.definition, |own| Digest::of_parts(&[&self.definition.0, &own.0]));
         profile
+    }
+
+    /// Whether two policies say the same of a tool.
+    pub(crate) fn has_same_entries_as(&self, other: &Self) -> bool {
+        self.definition == other.definition
+            && self.rules.iter().map(|rule| &rule.entry).eq(other.rules.iter().map(|rule| &rule.entry))
+    }
+
+    pub(crate) fn is_always_blocked(&self) -> bool {
+        self.rules.iter().any(|rule| rule.condition.is_none() && rule.entry.tier.is_none())
+    }
+
+    pub(crate) fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.rules.iter().filter_map(|rule| rule.condition.as_ref())
     }
 
     pub(crate) fn fingerprint(key: &str) -> u64 {

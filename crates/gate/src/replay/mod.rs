@@ -93,7 +93,7 @@ impl Replay {
         let authority = origin.token.map(|token| gate.directory.authority(token).clone());
         let assessed =
             authority.and_then(|authority| Assessment::of_record(gate.policy.clone(), authority, decided).ok());
-        let Some(assessment) = assessed else { return Ok(Ruling::refusal("no_such_request")) };
+        let Some(mut assessment) = assessed else { return Ok(Ruling::refusal("no_such_request")) };
         if decided.masked && hidden::matters(gate, &assessment) {
             return Err(Unknown::Masked);
         }
@@ -108,10 +108,14 @@ impl Replay {
             return Err(Unknown::Circumstance);
         }
         let sensed = decided.sensed.clone();
+        let for_conditions = || decided.sensed_before.as_deref().or(decided.sensed.as_ref()).cloned();
         let Some(id) = decided.approval_id.filter(|_| was.decision != Verdict::Escalate) else {
+            let limits = gate.lease_limits(&assessment);
+            gate.complete_given(&mut assessment, limits, for_conditions);
             return Ok(Ruling::of(&gate.judge_given(&assessment, || sensed)));
         };
         let Some(approval) = gate.state.approvals.get(&id) else { return Ok(Ruling::refusal("no_such_approval")) };
+        gate.complete_given(&mut assessment, &approval.limits(), for_conditions);
         let judgement = gate.judge_approved(approval, &assessment, sensed).0;
         let decision = if judgement.verdict() == Verdict::Allow { Verdict::Allow } else { Verdict::Block };
         let now = Ruling { decision, ..Ruling::of(&judgement) };

@@ -102,5 +102,6 @@ impl Gate {
         allowed.retain(|(request_id, token)| self.is_running(*token, request_id));
         let tree = self.state.tree_mut(tree);
         (tree.first_steps, tree.allowed) = (carried.first_steps, allowed);
+        tree.physical.forget_old(origin.at);
     }
 }

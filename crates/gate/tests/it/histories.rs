@@ -51,12 +51,8 @@ impl History {
             (20..27, Some((asker, request, decision))) => {
                 let ballot = json!({ "decision": if first % 5 == 0 { "denied" } else { "approved" }, "lease_s": (first % 3 == 0).then_some(40), "grant": (first % 7 == 0).then(|| json!({})) });
                 let mut original = table.submission(&self.agents[asker].0, &request);
-                let _ = table.gate.vote(
-                    &admin,
-                    decision.approval_id.unwrap_or_default(),
-                    json::typed(ballot).unwrap(),
-                    &mut original,
-                );
+                let ballot = json::typed::<countersign_gate::Ballot>(ballot).unwrap().check(original.assessment());
+                let _ = table.gate.vote(&admin, decision.approval_id.unwrap_or_default(), ballot, &mut original);
             }
             (27..30, Some((asker, _, decision))) => {
                 let outcome =
@@ -73,7 +69,7 @@ impl History {
             (35..37, _) => table.gate.stop(
                 &Stop::by_operator(&admin, &on_agent, Id::from_random([number as u8; 16]), table.gate.now()).unwrap(),
             ),
-            (37..41, _) => _ = table.gate.clear_stop(&admin, &on_agent),
+            (37..41, _) => _ = table.gate.clear_stop(&admin, &json::typed(json::to_value(&on_agent)).unwrap()),
             (41..43, _) => _ = table.gate.renew(&agent, Default::default(), Default::default()),
             _ => table.wait(second as u64 * 300),
         }

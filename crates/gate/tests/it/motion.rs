@@ -74,3 +74,22 @@ fn an_allowed_twist_stays_inside_and_a_clear_one_is_allowed() {
         assert!(counts.get().iter().all(|&count| count > 100), "the cases say little: {counts:?}");
     }
 }
+
+#[test]
+fn a_path_along_a_comb_of_edges_is_refused_as_too_intricate_and_one_across_it_is_checked() {
+    const TEETH: u32 = 20_000;
+    let comb = (0..=TEETH).rev().map(|x| [f64::from(x), f64::from(x % 2)]);
+    let ring: Vec<_> = [[0.0, -1.0], [f64::from(TEETH), -1.0]].into_iter().chain(comb).chain([[0.0, -1.0]]).collect();
+    let feature =
+        json!({ "type": "Feature", "properties": {}, "geometry": { "type": "Polygon", "coordinates": [ring] } });
+    let limits = json!({ "geofence": { "type": "FeatureCollection", "frame": "map", "features": [feature] }, "eStopBinding": "service" });
+    let mut table = Table::new("");
+    let agent = table
+        .issue(json!({ "agentDID": "did:a:a", "scope": { "allowedTools": ["*"] }, "physicalConstraints": limits }));
+    for (x, y, rule) in [(f64::from(TEETH) - 0.1, 0.0, "geofence_too_intricate"), (5.0, -0.5, "within_limits")] {
+        let action = json!({ "toolName": "go", "parameters": { "target": { "x": x, "y": y } } });
+        let context = json!({ "environmentClass": "outdoor", "position": { "x": 0.1, "y": 0 } });
+        let decision = table.check(&agent, &json!({ "requestedAction": action, "contextSnapshot": context }));
+        assert_eq!(decision.rationale.matched_rule, rule);
+    }
+}

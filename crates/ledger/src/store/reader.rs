@@ -63,6 +63,11 @@ impl Reader {
         self.with(|source| source.value(Shelf::Secrets, name))
     }
 
+    /// The names of the first `limit` secrets after `after`, in order.
+    pub fn secret_names(&self, after: &str, limit: u64) -> Result<Vec<String>, StoreError> {
+        self.with(|source| source.names(Shelf::Secrets, after, limit))
+    }
+
     /// An entry of the cache.
     pub fn cached(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
         self.with(|source| source.value(Shelf::Cache, name))

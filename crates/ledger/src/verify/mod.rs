@@ -68,6 +68,14 @@ pub struct Verifier {
 }
 
 impl Verification {
+    /// The same, but for a break that was found some other way.
+    pub fn unless_broken(self, broken: Option<(u64, String)>) -> Self {
+        match broken.filter(|_| self.valid) {
+            Some((at, reason)) => Self { broken_at: Some(at), events: self.events.min(at), ..Self::refused(reason) },
+            None => self,
+        }
+    }
+
     /// The result when there is nothing trustworthy to compare with.
     pub fn refused(reason: String) -> Self {
         Self { reason: Some(reason), ..Self::default() }

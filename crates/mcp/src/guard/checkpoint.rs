@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use countersign_engine::{Engine, Gated};
+use countersign_engine::{Engine, Share};
 use countersign_gate::{Caller, Gate, Hints, Objection, Offer, PinStatus, ServerId, Submission};
 use countersign_protocol::json::{self, Object};
 use countersign_protocol::{Code, Digest, Id, Label, Period, PolicyDecision, Problem, SintRequest, Tier, text};
@@ -27,8 +27,11 @@ pub(crate) const RESUME_TOOL: &str = "countersign_resume";
 /// The gate knows these methods as tools, so no server's tool may have one of their names.
 const READING_METHODS: [&str; 4] = ["resources/read", "resources/subscribe", "prompts/get", "completion/complete"];
 
-/// More work than this is done where it holds up no other connection.
-const SMALL_BYTES: usize = 64 << 10;
+/// Work on more than this is heavy.
+pub(crate) const LARGE_BYTES: usize = 8 << 10;
+
+/// Each string is looked for under each base.
+const USUAL_BASES: usize = 8;
 
 /// Where MCP meets the gate.
 pub struct Checkpoint {
@@ -102,9 +105,7 @@ impl Checkpoint {
     /// Decides a wrapper's request.
     pub async fn decide(self: &Arc<Self>, caller: &Arc<Caller>, question: Question) -> Result<PolicyDecision, Problem> {
         let server = ServerId::wrapped(question.server.label(), caller)?;
-        let submission = self.submit(caller, server, &Arc::new(question)).await?;
-        let decision = self.engine.decide(caller, vec![submission]).await?.pop();
-        decision.unwrap_or_else(|| Err(Problem::new(Code::Unavailable, "the gate gave no answer")))
+        self.decide_for(caller, server, &Arc::new(question)).await
     }
 
     /// What the gate would say of a request. If it names a server's tool, that is what it would say of the call.
@@ -128,7 +129,7 @@ impl Checkpoint {
             return self.engine.check(caller, request).await;
         };
         let question = Question::call(server, &tool, Some(digest), action.parameters.clone(), Vec::new());
-        let hints = self.hints(caller, id, &Arc::new(question.with_links().await?)).await?;
+        let hints = self.hints(caller, id, &Arc::new(question.with_links(Share::heavy(caller)).await?)).await?;
         self.engine.check_with_hints(caller, request, Some(hints.into())).await
     }
 
@@ -142,14 +143,15 @@ impl Checkpoint {
         self.engine.read(caller, |gate, caller| Ok(gate.is_spent(caller))).await
     }
 
-    /// Decides a request to a configured server.
-    pub(super) async fn request(
+    pub(super) async fn decide_for(
         self: &Arc<Self>,
         caller: &Arc<Caller>,
+        server: ServerId,
         question: &Arc<Question>,
-    ) -> Result<Gated, Problem> {
-        let submission = self.submit(caller, ServerId::configured(question.server.label()), question).await?;
-        self.engine.request_prepared(caller, submission).await
+    ) -> Result<PolicyDecision, Problem> {
+        let submission = self.submit(caller, server, question).await?;
+        let decision = self.engine.decide(caller, vec![submission]).await?.pop();
+        decision.unwrap_or_else(|| Err(Problem::new(Code::Unavailable, "the gate gave no answer")))
     }
 
     pub(crate) async fn screen(
@@ -159,20 +161,20 @@ impl Checkpoint {
         listing: Listing,
     ) -> Result<Screened, Problem> {
         let (policy, own, kind) = (self.engine.policy(), caller.clone(), listing.kind);
-        let size = listing.items.iter().map(|item| item.get().len()).sum();
-        let items = offload(size, move || {
-            let mut items: Vec<_> = listing.items.iter().map(|item| listing.read(item)).collect();
-            let (mut seen, mut repeated) = (BTreeSet::new(), BTreeSet::new());
-            for name in items.iter().flatten().filter_map(|(_, offer)| Some(offer.as_ref()?.name().clone())) {
-                repeated.extend(seen.replace(name));
-            }
-            let judge = |(request, offer): (SintRequest, Option<Offer>)| {
-                let usable = own.authority().is_none_or(|own| own.could_use(&policy, &request.requested_action));
-                offer.as_ref().is_none_or(|offer| !repeated.contains(offer.name())).then_some((usable, offer))
-            };
-            items.drain(..).map(|item| item.and_then(judge).unwrap_or((false, None))).collect::<Vec<_>>()
-        })
-        .await?;
+        let items = Share::heavy(caller)
+            .compute(move || {
+                let mut items: Vec<_> = listing.items.iter().map(|item| listing.read(item)).collect();
+                let (mut seen, mut repeated) = (BTreeSet::new(), BTreeSet::new());
+                for name in items.iter().flatten().filter_map(|(_, offer)| Some(offer.as_ref()?.name().clone())) {
+                    repeated.extend(seen.replace(name));
+                }
+                let judge = |(request, offer): (SintRequest, Option<Offer>)| {
+                    let usable = own.authority().is_none_or(|own| own.could_use(&policy, &request.requested_action));
+                    offer.as_ref().is_none_or(|offer| !repeated.contains(offer.name())).then_some((usable, offer))
+                };
+                Ok(items.drain(..).map(|item| item.and_then(judge).unwrap_or((false, None))).collect::<Vec<_>>())
+            })
+            .await?;
         let screen = move |gate: &mut Gate, caller: &Caller| {
             let live = !gate.is_spent(caller);
             if live && kind == Kind::Tools {
@@ -214,8 +216,9 @@ impl Checkpoint {
             }
         };
         let (checkpoint, asked) = (self.clone(), question.clone());
-        let naming =
-            offload(weight(&question.parameters), move || checkpoint.folder.named_in(&asked.parameters, &asked.bases));
+        let naming = offload(Share::heavy(caller), question.is_large(), move || {
+            checkpoint.folder.named_in(&asked.parameters, &asked.bases)
+        });
         let forbidden = naming.await?.map(|member| {
             let field = format!("requestedAction.parameters.{}", text::excerpt(&member, 64));
             objection(
@@ -252,12 +255,9 @@ impl Checkpoint {
             hints.objection = Some(Objection { rule: "malformed_call".into(), field: None, message });
             question.server.label()
         });
-        let (engine, caller, question) = (self.engine.clone(), caller.clone(), question.clone());
-        let size = weight(&question.parameters);
-        offload(size, move || {
-            engine.prepare(&caller, SintRequest::new(tool, question.parameters.clone()), Some(hints.into()))
-        })
-        .await?
+        let own = question.clone();
+        let parameters = offload(Share::heavy(caller), question.is_large(), move || own.parameters.clone()).await?;
+        self.engine.prepare_fairly(caller, SintRequest::new(tool, parameters), Some(hints.into())).await
     }
 }
 
@@ -274,8 +274,24 @@ impl Question {
     }
 
     /// Looks at this machine's files. A wrapper does so itself, since its gateway may not see them.
-    pub(crate) async fn with_links(self) -> Result<Self, Problem> {
-        offload(weight(&self.parameters), move || Self { links: links::crossed(&self.parameters), ..self }).await
+    pub(crate) async fn with_links(mut self, share: Share) -> Result<Self, Problem> {
+        offload(share, self.is_large(), move || {
+            self.links = links::crossed(&self.parameters);
+            self
+        })
+        .await
+    }
+
+    fn is_large(&self) -> bool {
+        json::is_larger_than(&self.parameters, LARGE_BYTES) || self.bases.len() > USUAL_BASES
+    }
+}
+
+impl Drop for Question {
+    fn drop(&mut self) {
+        if json::is_larger_than(&self.parameters, LARGE_BYTES) {
+            countersign_engine::dispose(std::mem::take(&mut self.parameters));
+        }
     }
 }
 
@@ -334,22 +350,10 @@ fn held(tool: &str, review: Option<Id>) -> String {
     }
 }
 
-/// Roughly the bytes of work in some parameters.
-fn weight(parameters: &Object) -> usize {
-    fn of(value: &Value) -> usize {
-        match value {
-            Value::String(text) => 256 + text.len(),
-            Value::Array(items) => items.iter().map(of).sum(),
-            Value::Object(members) => weight(members),
-            _ => 16,
-        }
-    }
-    parameters.values().map(of).sum()
-}
-
-async fn offload<T: Send + 'static>(size: usize, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Problem> {
-    if size <= SMALL_BYTES {
-        return Ok(work());
-    }
-    tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(Code::Unavailable, error.to_string()))
+async fn offload<T: Send + 'static>(
+    share: Share,
+    is_large: bool,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Problem> {
+    if is_large { share.compute(|| Ok(work())).await } else { Ok(work()) }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use countersign_engine::Share;
 use countersign_gate::{Caller, Hints, ServerId};
 use countersign_protocol::json::{self, Object};
 use countersign_protocol::{Code, Digest, Problem};
@@ -42,8 +43,9 @@ impl Hub {
             self.report(caller, &link, &catalogue).await?;
         }
         let (definition, bases) = (catalogue.get(tool).and_then(Tool::digest), self.server(server)?.1.bases());
-        let question =
-            Question::call(link.name.clone(), tool, definition, arguments.clone(), bases).with_links().await?;
+        let question = Question::call(link.name.clone(), tool, definition, arguments.clone(), bases)
+            .with_links(Share::heavy(caller))
+            .await?;
         self.checkpoint.hints(caller, ServerId::configured(link.name.label()), &Arc::new(question)).await
     }
 

@@ -1,5 +1,6 @@
 //! Requests that pass the gate: tool calls, resource reads, prompts, and any method that is not known to be harmless.
 
+use countersign_bridge::{Gated, Permit};
 use countersign_protocol::json::{self, Object};
 use countersign_protocol::{Digest, text};
 use reqwest::header::HeaderMap;
@@ -7,7 +8,7 @@ use reqwest::header::HeaderMap;
 use super::relay::{Relay, Step};
 use super::{Client, Session, merged, replies};
 use crate::config::Name;
-use crate::guard::{Pass, Question, RESUME_TOOL, Refusal, Ruling, Run};
+use crate::guard::{LARGE_BYTES, Question, RESUME_TOOL, Refusal, Run};
 use crate::wire::{Members, Message, Raw, code, headers};
 
 /// Parameters that steer the protocol, not the action.
@@ -61,7 +62,7 @@ impl Session {
         let call = if is_tool { self.tool_call(request, sent).await? } else { self.method_call(request).await? };
         let params = call.request.params();
         let action = if is_tool { params.get("arguments").cloned() } else { Some(checked(params).into()) };
-        let parameters = match self.parameters(action) {
+        let parameters = match self.parameters(action).await {
             Ok(parameters) => parameters,
             Err(fault) => return Err(self.refuse(&call.request, code::INVALID_PARAMS, fault).await),
         };
@@ -69,14 +70,15 @@ impl Session {
             return Ok(self.desk.attend(&job, client, &call.request).await);
         }
         let (server, bases) = (call.server.clone(), self.bases.get(&call.server).cloned().unwrap_or_default());
-        let question =
-            Question { tool: is_tool, ..Question::call(server, &call.name, call.definition, parameters, bases) };
+        let mut question = Question::call(server, &call.name, call.definition, parameters, bases);
+        question.tool = is_tool;
         Ok(match self.desk.guard.ask(question).await {
-            Ruling::Allowed(pass) => self.perform(pass, &call, client).await,
-            Ruling::Refused(refusal) => replies::refused(&call.request.method, &refusal),
-            Ruling::Waiting(waiting) => {
+            Ok(Gated::Allowed(permit)) => self.perform(permit, &call, client).await,
+            Ok(Gated::Refused(decision)) => replies::refused(&call.request.method, &Refusal::of(&decision)),
+            Err(refusal) => replies::refused(&call.request.method, &refusal),
+            Ok(Gated::Waiting(ticket)) => {
                 let request = call.request.clone();
-                self.desk.attend(&self.desk.open(waiting, call), client, &request).await
+                self.desk.attend(&self.desk.open(ticket, call), client, &request).await
             }
         })
     }
@@ -89,18 +91,19 @@ impl Session {
             None => (self.only.clone(), Some(request.method.clone()).filter(|m| !m.is_empty()).unwrap_or("?".into())),
         };
         if let Some(server) = server.or(Name::like(merged::NO_SERVER)) {
-            let question = Question::call(server, &text::excerpt(&name, 200), None, Object::new(), Vec::new());
-            self.desk.guard.ask(Question { fault: Some(fault.clone()), ..question }).await;
+            let mut question = Question::call(server, &text::excerpt(&name, 200), None, Object::new(), Vec::new());
+            question.fault = Some(fault.clone());
+            let _ = self.desk.guard.ask(question).await;
         }
         Message::error(code, format_args!("Countersign refused the request: {fault}"))
     }
 
     /// Carries out a call that the gate has allowed.
-    pub(super) async fn perform(&self, pass: Pass, call: &Call, client: &Client) -> Message {
+    pub(super) async fn perform(&self, permit: Permit, call: &Call, client: &Client) -> Message {
         let Some(link) = self.link(&call.server) else {
             return Message::error(code::NO_METHOD, format_args!("this endpoint has no server `{}`", call.server));
         };
-        match pass.begin().await {
+        match Run::begin(permit, format!("{}.{}", call.server, call.name)).await {
             Ok(run) => self.fly(Flight { run, relay: Relay::of_call(link.clone(), call, client) }, client).await,
             Err(refusal) => replies::refused(&call.request.method, &refusal),
         }
@@ -171,10 +174,12 @@ impl Session {
     }
 
     /// What the gate checks. The text that this is read from is what goes to the server.
-    fn parameters(&self, action: Option<Raw>) -> Result<Object, String> {
+    async fn parameters(&self, action: Option<Raw>) -> Result<Object, String> {
         let Some(action) = action.filter(|action| !action.is_null()) else { return Ok(Object::new()) };
         // A request for the gate encloses them in two more levels.
-        match json::value(action.bytes(), self.desk.settings.limits.nesting - 2) {
+        let (is_large, nesting) = (action.bytes().len() > LARGE_BYTES, self.desk.settings.limits.nesting - 2);
+        let read = move || json::value(action.bytes(), nesting);
+        match if is_large { self.desk.guard.heavy_share().compute(read).await } else { read() } {
             Ok(serde_json::Value::Object(parameters)) => Ok(parameters),
             Ok(_) => Err("`arguments` must be an object".into()),
             Err(problem) => Err(format!("the arguments: {problem}")),

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
+use countersign_bridge::Ticket;
+use countersign_engine::run_large;
 use countersign_protocol::{Digest, Id, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -14,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::calls::{Call, Flight};
 use super::{Client, Settings, replies, tasks};
 use crate::config::Name;
-use crate::guard::{APPROVAL_TIMEOUT, Guard, Refusal, Waiting};
+use crate::guard::{APPROVAL_TIMEOUT, Guard, Refusal, approved};
 use crate::notify;
 use crate::task::{Owned, fresh_id};
 use crate::wire::{Members, Message, Outgoing, meta};
@@ -117,7 +119,8 @@ impl Desk {
         find_open(&self.jobs.lock(), call)
     }
 
-    pub(super) fn open(&self, waiting: Waiting, call: Call) -> Arc<Job> {
+    pub(super) fn open(&self, ticket: Ticket, call: Call) -> Arc<Job> {
+        let id = ticket.decision().approval_id.unwrap_or_default();
         self.tidy();
         let mut jobs = self.jobs.lock();
         // The same call was being decided at the same moment. Dropping this approval withdraws it.
@@ -125,14 +128,14 @@ impl Desk {
             return job;
         }
         if self.settings.notify {
-            let (server, name, id) = (&call.server, &call.name, waiting.approval);
+            let (server, name) = (&call.server, &call.name);
             notify::show(&format!("{server}.{name} waits for your approval: countersign approvals show {id}"));
         }
         let job = Arc::new(Job {
-            id: waiting.approval,
+            id,
             fingerprint: call.fingerprint(),
             call,
-            reason: waiting.reason.clone(),
+            reason: ticket.decision().rationale.explanation().into(),
             created: SystemTime::now().into(),
             stage: watch::Sender::new(Stage::Waiting),
             present: watch::Sender::default(),
@@ -140,7 +143,7 @@ impl Desk {
             worker: Mutex::default(),
         });
         let own = job.clone();
-        job.work(async move { own.see_through(waiting).await });
+        job.work(async move { run_large(own.call.request.is_large(), own.see_through(ticket)).await });
         jobs.push(job.clone());
         job
     }
@@ -277,10 +280,10 @@ impl Job {
         Presence { job: self, id, cancelled: true }
     }
 
-    async fn see_through(&self, waiting: Waiting) -> Message {
+    async fn see_through(&self, ticket: Ticket) -> Message {
         let refused = |refusal| replies::refused(&self.call.request.method, &refusal);
-        let pass = match waiting.decided().await {
-            Ok(pass) => pass,
+        let permit = match approved(ticket).await {
+            Ok(permit) => permit,
             Err(refusal) => return refused(refusal),
         };
         let mut present = self.present.subscribe();
@@ -291,7 +294,7 @@ impl Job {
         self.stage.send_replace(Stage::Running);
         let (sink, said) = mpsc::channel(1);
         let own = Client { sink, ..client.clone() };
-        let perform = async move { own.session.perform(pass, &self.call, &own).await };
+        let perform = async move { own.session.perform(permit, &self.call, &own).await };
         tokio::join!(perform, self.pass_on(said, first, client.absent())).0
     }
 

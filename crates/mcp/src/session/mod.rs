@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use countersign_engine::{run_large, without_panic};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use reqwest::header::HeaderMap;
@@ -138,7 +139,9 @@ impl Session {
     pub(crate) async fn answer(self: Arc<Self>, request: Message, sink: Sink, headers: Option<HeaderMap>) -> Message {
         let client = Client { meta: request.meta(), session: self.clone(), sink };
         let (id, method) = (request.id().cloned(), request.method.clone());
-        let reply = Box::pin(self.dispatch(request, &client, headers.as_ref())).await.unwrap_or_else(|reply| reply);
+        let answered = run_large(request.is_large(), self.dispatch(request, &client, headers.as_ref()));
+        let reply = without_panic(async { Ok(answered.await.unwrap_or_else(|reply| reply)) }).await;
+        let reply = reply.unwrap_or_else(|problem| Message::error(code::INTERNAL, problem));
         let reply = if client.is_modern() { replies::for_modern(&method, reply) } else { reply };
         reply.with("id", id.unwrap_or(Raw::of(&())))
     }

@@ -110,6 +110,11 @@ impl Message {
         self.envelope.get("id").filter(|id| !id.is_null())
     }
 
+    /// Whether a pass over it takes long enough to hold up others.
+    pub(crate) fn is_large(&self) -> bool {
+        self.envelope.iter().map(|(_, value)| value.bytes().len()).sum::<usize>() > 64 << 10
+    }
+
     pub(crate) fn is_reply(&self) -> bool {
         !self.envelope.has("method") && (self.envelope.get("result").is_some() || self.envelope.has("error"))
     }

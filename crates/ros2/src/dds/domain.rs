@@ -116,7 +116,7 @@ impl Domain {
         self.writer_keeping(name, dds_type, qos(Quality { reliable: true, durable: false }, COMMAND_DEPTH))
     }
 
-    /// Hears every writer of a topic, for ever. A reader matches only writers that offer at least its own quality.
+    /// Hears every other writer of a topic, for ever. A reader matches only writers that offer at least its own quality.
     pub(super) async fn follow(&self, name: &Name, type_name: &str, hear: impl FnMut(Bytes)) {
         self.follow_as(&topic(name), &dds_type(type_name), hear).await;
     }
@@ -133,7 +133,11 @@ impl Domain {
                 reader.inspect_err(|error| tracing::error!(error, "a topic cannot be followed")).ok().flatten();
             let listen = async {
                 match &reader {
-                    Some(reader) => reader.each(|sample| hear(sample.sample)).await,
+                    Some(reader) => {
+                        // The e-stop's topic can be both written and read.
+                        let own = self.participant.guid().prefix;
+                        reader.each(|sample| _ = (sample.writer_guid.prefix != own).then(|| hear(sample.sample))).await;
+                    }
                     None => std::future::pending().await,
                 }
             };
@@ -203,6 +207,11 @@ impl Reader {
 impl Writer {
     pub(super) fn guid(&self) -> GUID {
         self.0.guid()
+    }
+
+    /// Returns once every reliable reader has all that was written.
+    pub(super) async fn acknowledged(&self) {
+        let _ = self.0.async_wait_for_acknowledgments().await;
     }
 
     pub(super) fn write(&self, sample: Bytes) -> Result<SampleIdentity, String> {

@@ -60,6 +60,7 @@ pub async fn start(options: Options, access: Access) -> Result<Bridge, String> {
     let robot = Arc::new(robot::DdsRobot::new(domain.clone(), &settings.navigation)?);
     let guard = Guard::start(access, settings, robot.clone()).await?;
     guard.binding.iter().try_for_each(|binding| robot.prepare(binding))?;
+    tokio::spawn(robot.clone().keep_checking(guard.clone()));
     for (topic, source) in guard.senses.sources().cloned() {
         let (guard, domain) = (guard.clone(), domain.clone());
         tokio::spawn(

@@ -11,21 +11,21 @@ use tokio::time::timeout;
 
 use super::cdr::{encode, small};
 use super::domain::{dds_type, topic};
-use super::robot::{CANCEL_GOAL, GoalId};
+use super::robot::{CANCEL_GOAL, CANCELLING, GoalId};
 use super::service::{Caller, Client, Server};
 use super::{Shared, sender};
 use crate::guard::{Refusal, SUCCEEDED};
 use crate::messages::{Encoded, NAVIGATE_TO_POSE, NavigationGoal, Time};
 use crate::operation::Operation;
 
+/// An agent whose goal has had no answer by now is told that it is rejected, and the goal is cancelled.
 const ACCEPTANCE: Duration = Duration::from_secs(5);
 
 /// How many goals can wait for a decision, and how many that have ended keep their result.
 const QUEUE: usize = 16;
 const REMEMBERED: usize = 64;
 
-/// The codes of `CancelGoal`'s reply.
-const CANCELLING: u8 = 0;
+/// A code of `CancelGoal`'s reply.
 const UNKNOWN_GOAL: u8 = 2;
 
 /// The status UNKNOWN and an empty result, in a form that every release's NavigateToPose reads.
@@ -117,7 +117,7 @@ impl Navigation {
                 tokio::spawn(async move {
                     let mut result = NO_RESULT;
                     let ending = async {
-                        result = this.until_ended(id, caller, reply).await?;
+                        result = this.until_ended(id, caller, reply, &asked_to_cancel).await?;
                         Some(result.first() == Some(&SUCCEEDED))
                     };
                     let cancel = || drop(this.shared.robot.cancel.call(&encode(&(id, Time::default()))));
@@ -134,11 +134,24 @@ impl Navigation {
     }
 
     /// Passes on the robot's acceptance, and returns its result, if that can be had.
-    async fn until_ended(&self, id: GoalId, caller: Caller, reply: oneshot::Receiver<Bytes>) -> Option<Bytes> {
+    async fn until_ended(
+        &self,
+        id: GoalId,
+        caller: Caller,
+        mut reply: oneshot::Receiver<Bytes>,
+        cancel: &Notify,
+    ) -> Option<Bytes> {
         let [server, ..] = &self.servers;
-        let reply = timeout(ACCEPTANCE, reply).await.ok().and_then(Result::ok);
-        server.reply(caller, reply.as_ref().unwrap_or(&rejection()));
-        if !reply?.read::<bool>().ok()? {
+        let timely = timeout(ACCEPTANCE, &mut reply).await.ok().map(Result::ok);
+        server.reply(caller, timely.as_ref().and_then(Option::as_ref).unwrap_or(&rejection()));
+        let acceptance = match timely {
+            Some(acceptance) => acceptance?,
+            None => {
+                cancel.notify_one();
+                reply.await.ok()?
+            }
+        };
+        if !acceptance.read::<bool>().ok()? {
             return Some(NO_RESULT);
         }
         self.get_result.call(&id).ok()?.await.ok()

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustdds::{GUID, SampleIdentity};
+use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
 use super::domain::{Domain, Quality, Reader, Sample, Writer, dds_type};
+use crate::messages::Encoded;
 use crate::names::Name;
 
 /// The vendor id that begins each of Cyclone's GUIDs.
@@ -114,6 +116,15 @@ impl Client {
             replies.each(take).await;
         });
         Ok(Self { domain: domain.clone(), topic, requests, calls })
+    }
+
+    pub(super) fn has_server(&self) -> bool {
+        self.domain.others.borrow().readers.contains_key(&self.topic)
+    }
+
+    /// Sends a request, and waits for its reply.
+    pub(super) async fn ask<T: DeserializeOwned>(&self, request: &[u8]) -> Result<T, String> {
+        self.call(request)?.await.map_err(|error| error.to_string())?.read()
     }
 
     /// Sends a request at once. Its reply may never come.

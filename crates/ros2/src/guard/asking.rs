@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use countersign_client::Error;
+use countersign_bridge::{Gated, Permit, Running, Ticket};
 use countersign_gate::{Effect, RequestStatus};
-use countersign_protocol::{Code, Digest, Label, PolicyDecision, Timestamp, Verdict};
-use serde_json::{Value, json};
-use tokio::time::Instant;
+use countersign_protocol::{Code, Digest, Period, PolicyDecision, Problem, Verdict};
+use serde_json::Value;
+use tokio::time::{Instant, timeout};
 
 use super::Guard;
 use crate::operation::{Kind, Operation};
@@ -19,19 +19,17 @@ const REFUSAL_STANDS: Duration = Duration::from_secs(10);
 /// An escalation that nobody has sent again for this long is forgotten.
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
 
+/// The gate can allow a moment before word comes that a stop was cleared.
+const WORD_IS_DUE: Duration = Duration::from_millis(250);
+
 /// Escalations, by the digest of their slot.
 pub(super) type Waiting = HashMap<Digest, Escalated>;
 
 pub(super) struct Escalated {
-    request: Label,
+    ticket: Ticket,
     essence: Digest,
     seen_at: Instant,
     refused_at: Option<Instant>,
-}
-
-pub(super) struct Allowed {
-    pub(super) request: Label,
-    pub(super) budget: Duration,
 }
 
 /// Why an operation did not go to the robot, with the remedy.
@@ -60,33 +58,36 @@ impl From<String> for Refusal {
     }
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self::passing(error.to_string())
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Self::passing(problem.detail)
     }
 }
 
 impl Guard {
-    pub(super) async fn ask(self: &Arc<Self>, operation: &Operation) -> Result<Allowed, Refusal> {
+    pub(super) async fn ask(self: &Arc<Self>, operation: &Operation) -> Result<Running, Refusal> {
         if let Some(why) = &self.condition.borrow().gateway_lost {
             return Err(Refusal::passing(why));
         }
         let (request, slot) = (self.request(operation), Digest::of(operation.slot().as_bytes()));
+        // The robot may have moved since the person looked, and then the gate is asked afresh.
         if operation.kind != Kind::Stop
             && let Some(approved) = self.follow_up(operation, &request, slot).await?
+            && let Ok(running) = self.use_permit(operation, approved).await
         {
-            return Ok(approved);
+            return Ok(running);
         }
-        let decision: PolicyDecision = self.gateway.post("/v1/intercept", &request).await?;
-        if decision.decision == Verdict::Escalate {
-            let (request, essence) = (decision.request_id.clone(), Digest::of(operation.essence().as_bytes()));
-            let mut waiting = self.waiting.lock();
-            waiting.retain(|_, other| other.seen_at.elapsed() < FORGET_AFTER);
-            waiting.insert(slot, Escalated { request, essence, seen_at: Instant::now(), refused_at: None });
-        }
-        match decision.decision {
-            Verdict::Allow => Ok(Allowed { budget: budget(&decision), request: decision.request_id }),
-            _ => Err(self.explain(operation, &decision)),
+        match self.supervisor.ask(|| self.gateway.post("/v1/intercept", &request)).await? {
+            Gated::Allowed(permit) => self.use_permit(operation, permit).await.map_err(Refusal::passing),
+            Gated::Refused(decision) => Err(self.explain(operation, &decision)),
+            Gated::Waiting(ticket) => {
+                let (refusal, essence) =
+                    (self.explain(operation, ticket.decision()), Digest::of(operation.essence().as_bytes()));
+                let mut waiting = self.waiting.lock();
+                waiting.retain(|_, other| other.seen_at.elapsed() < FORGET_AFTER);
+                waiting.insert(slot, Escalated { ticket, essence, seen_at: Instant::now(), refused_at: None });
+                Err(refusal)
+            }
         }
     }
 
@@ -94,10 +95,11 @@ impl Guard {
         self.check(&self.request(operation)).await.is_ok_and(|decision| decision.decision == Verdict::Allow)
     }
 
-    /// Gives up an ALLOW that was not used.
-    pub(super) fn withdraw(self: &Arc<Self>, request: Label) {
-        let guard = self.clone();
-        tokio::spawn(async move { guard.gateway.tell(&format!("/v1/requests/{request}/cancel"), &json!({})).await });
+    async fn use_permit(&self, operation: &Operation, permit: Permit) -> Result<Running, String> {
+        let mut condition = self.condition.subscribe();
+        let unbarred = condition.wait_for(|now| operation.kind == Kind::Stop || now.objection().is_none());
+        drop(timeout(WORD_IS_DUE, unbarred).await);
+        permit.begin_lasting(self.duration(operation).map(|lasting| Period::millis(lasting.as_millis() as u64))).await
     }
 
     /// Deals with an earlier escalation in the same slot. `None` means that the gate is to be asked afresh.
@@ -106,13 +108,11 @@ impl Guard {
         operation: &Operation,
         request: &Value,
         slot: Digest,
-    ) -> Result<Option<Allowed>, Refusal> {
-        let Some(earlier) = self.waiting.lock().get(&slot).map(|earlier| earlier.request.clone()) else {
-            return Ok(None);
-        };
-        let RequestStatus { state, decision, effect } = match self.gateway.get(&format!("/v1/requests/{earlier}")).await
-        {
-            Err(Error::Problem(problem)) if problem.code == Code::NotFound => {
+    ) -> Result<Option<Permit>, Refusal> {
+        let request_of = |escalated: &Escalated| escalated.ticket.decision().request_id.clone();
+        let Some(earlier) = self.waiting.lock().get(&slot).map(request_of) else { return Ok(None) };
+        let RequestStatus { decision, effect, .. } = match self.supervisor.status(&earlier).await {
+            Err(problem) if problem.code == Code::NotFound => {
                 self.waiting.lock().remove(&slot);
                 return Ok(None);
             }
@@ -122,7 +122,9 @@ impl Guard {
         let needs_person = self.check(request).await?.decision == Verdict::Escalate;
         let escalated = {
             let mut waiting = self.waiting.lock();
-            let Some(escalated) = waiting.get_mut(&slot).filter(|now| now.request == earlier) else { return Ok(None) };
+            let Some(escalated) = waiting.get_mut(&slot).filter(|now| request_of(now) == earlier) else {
+                return Ok(None);
+            };
             escalated.seen_at = Instant::now();
             let stands = decision.decision == Verdict::Escalate
                 || (effect == Some(Effect::DidNotHappen)
@@ -132,26 +134,15 @@ impl Guard {
             }
             waiting.remove(&slot)
         };
-        if decision.decision != Verdict::Allow || !state.is_running() {
-            return Ok(None);
-        }
-        if !needs_person
-            || escalated.is_none_or(|approved| approved.essence != Digest::of(operation.essence().as_bytes()))
-        {
-            self.withdraw(earlier);
-            return Ok(None);
-        }
-        let spent = Timestamp::from(SystemTime::now()).since(decision.timestamp).into();
-        let allowed = Allowed { request: earlier, budget: budget(&decision).saturating_sub(spent) };
-        // The robot may have moved since the person looked.
-        Ok(self
-            .objection(&allowed.request, self.duration(operation).unwrap_or_default())
-            .await
-            .is_none()
-            .then_some(allowed))
+        let Some(Escalated { ticket, essence, .. }) = escalated else { return Ok(None) };
+        let is_wanted = needs_person && essence == Digest::of(operation.essence().as_bytes());
+        Ok(match ticket.wait(Duration::ZERO).await? {
+            Gated::Allowed(permit) if is_wanted => Some(permit),
+            _ => None,
+        })
     }
 
-    async fn check(&self, request: &Value) -> Result<PolicyDecision, Error> {
+    async fn check(&self, request: &Value) -> Result<PolicyDecision, Problem> {
         self.gateway.post("/v1/check", request).await
     }
 
@@ -184,8 +175,4 @@ impl Guard {
             _ => Refusal::lasting(format!("blocked: {grounds}")),
         }
     }
-}
-
-fn budget(decision: &PolicyDecision) -> Duration {
-    Duration::from_millis(decision.execution_budget.max_duration_ms)
 }

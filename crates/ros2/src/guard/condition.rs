@@ -12,6 +12,8 @@ pub(crate) struct Condition {
     pub(crate) bar: Bar,
     pub(crate) gateway_lost: Option<String>,
     pub(crate) robot_lost: Option<String>,
+    /// Which end of the robot's e-stop cannot be heard or reached.
+    pub(crate) out_of_reach: Option<String>,
     pub(crate) button_pressed: bool,
     pub(crate) closing: bool,
 }
@@ -25,12 +27,17 @@ impl Condition {
         own.or_else(|| told.into_iter().find_map(Option::as_deref)).map(String::from)
     }
 
+    /// Only a physical action needs the e-stop.
+    pub(super) fn objection_to(&self, is_physical: bool) -> Option<String> {
+        self.objection().or_else(|| self.out_of_reach.clone().filter(|_| is_physical))
+    }
+
     /// Whether subscribed data may flow. A stop leaves it flowing; without the gateway, the token may have ended.
     pub(crate) fn may_look(&self) -> bool {
         self.bar.ended.is_none() && self.gateway_lost.is_none()
     }
 
-    fn is_stopped(&self) -> bool {
+    pub(crate) fn is_stopped(&self) -> bool {
         self.bar.stop.is_some() || self.button_pressed
     }
 }
@@ -48,15 +55,20 @@ impl Guard {
         // What was sent while the robot could not be reached may not have arrived.
         let reached_again = before.robot_lost.is_some() && now.robot_lost.is_none();
         let newly_stopped = now.is_stopped() && (!before.is_stopped() || reached_again);
-        match now.objection() {
-            Some(why) if newly_stopped || reached_again => self.halt_regardless(&why),
-            Some(why) => self.halt(&why),
-            None if reached_again => self.halt_regardless("the robot can be reached again"),
+        match now.objection_to(true) {
+            Some(why) => self.halt(&why, newly_stopped || reached_again),
+            None if reached_again => self.halt("the robot can be reached again", true),
             None => {}
         }
         if newly_stopped {
-            self.binding.iter().for_each(|binding| self.robot.fire(binding));
+            self.stops.send_replace(());
+        }
+        if newly_stopped || now.closing {
             self.waiting.lock().clear();
+        }
+        if now.out_of_reach != before.out_of_reach {
+            now.out_of_reach.as_ref().inspect(|why| tracing::warn!(why, "no motion passes"));
+            self.senses.changed.notify_one();
         }
         match now.objection() {
             why if why == before.objection() => {}

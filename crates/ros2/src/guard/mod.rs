@@ -3,24 +3,28 @@
 mod activity;
 mod asking;
 mod condition;
-mod running;
-mod supervision;
+mod duties;
+mod halting;
+mod motions;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use countersign_bridge::{Http, Supervisor};
+use countersign_gate::TokenView;
 use countersign_protocol::Token;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, broadcast, watch};
-use tokio::time::{Instant, timeout};
+use serde::Deserialize;
+use tokio::sync::{broadcast, watch};
+use tokio::time::Instant;
 
 pub(crate) use activity::{Activity, SUCCEEDED};
-#[cfg(feature = "dds")]
-pub(crate) use activity::{CANCEL_AGAIN, CANCEL_TRIES};
 pub(crate) use asking::Refusal;
 pub(crate) use condition::Condition;
+pub(crate) use halting::TRY_AGAIN;
 
-use crate::gateway::{Access, Gateway};
+use crate::Access;
 use crate::messages::{Command, CommandType};
 use crate::names::Name;
 use crate::operation::{Kind, Operation};
@@ -36,15 +40,20 @@ const OVERTAKEN: Duration = Duration::from_millis(100);
 const OVERTAKEN_AGAIN: Duration = Duration::from_millis(5);
 const KEPT_UP: Duration = Duration::from_millis(500);
 
-/// The gate can allow a moment before word comes that a stop was cleared.
-const WORD_IS_DUE: Duration = Duration::from_millis(250);
+/// A gateway that takes longer over an answer counts as unreachable.
+const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The means of halting. None of them waits, and none needs a decision.
+/// The means of halting. None of them needs a decision.
 pub(crate) trait Robot: Send + Sync {
     fn send_zero(&self, topic: &Name, zero: Command);
-    /// Cancels every goal of an action.
-    fn cancel_all(&self, action: &Name);
-    fn fire(&self, binding: &Binding);
+    /// Returns once the commands that were sent have arrived.
+    fn delivered(&self) -> BoxFuture<'_, ()>;
+    /// Cancels every goal of an action, and says whether there was one.
+    fn cancel_all<'a>(&'a self, action: &'a Name) -> BoxFuture<'a, Result<bool, String>>;
+    /// Fires the e-stop once, and waits for the robot's confirmation.
+    fn fire<'a>(&'a self, binding: &'a Binding) -> BoxFuture<'a, Result<(), String>>;
+    /// The stop is over, so whoever subscribes from now on must not get it.
+    fn release(&self, _binding: &Binding) {}
 }
 
 pub(crate) struct Guard {
@@ -55,15 +64,19 @@ pub(crate) struct Guard {
     pub(crate) condition: watch::Sender<Condition>,
     /// Why the robot was halted, for clients that could not know.
     pub(crate) notices: broadcast::Sender<String>,
-    gateway: Gateway,
+    pub(crate) supervisor: Arc<Supervisor>,
+    gateway: Arc<Http>,
     robot: Arc<dyn Robot>,
-    running: Mutex<running::Running>,
+    motions: Mutex<motions::Motions>,
     waiting: Mutex<asking::Waiting>,
     overtaken_at: Mutex<Option<Instant>>,
-    /// Something has started that has an end to keep.
-    started: Notify,
-    /// The gateway has spoken, and may know something new.
-    heard: Notify,
+    /// Changes whenever the e-stop is to be fired.
+    stops: watch::Sender<()>,
+}
+
+#[derive(Deserialize)]
+struct Me {
+    agent: Option<TokenView>,
 }
 
 /// Who sent an operation, and when.
@@ -79,23 +92,29 @@ pub(crate) struct Sender {
 impl Guard {
     /// Returns once the gateway has been heard, and has taken a first report if there is anything to report.
     pub(crate) async fn start(access: Access, settings: Settings, robot: Arc<dyn Robot>) -> Result<Arc<Self>, String> {
-        let (gateway, token) = Gateway::connect(access).await?;
+        let gateway = Http::new(access.locate, Arc::new(access.credential), PATIENCE);
+        let Me { agent } = gateway.get("/v1/me").await.map_err(|problem| problem.detail)?;
+        let own = agent.ok_or("the bridge's credential is an operator's; it needs that of an agent's token")?;
+        let token = Token::clone(&own.token);
+        let (binding, senses) = (settings.binding(&token)?, Senses::new(&settings, &token));
+        let has_estop = binding.is_some() || settings.hardware_estop.is_some();
+        let out_of_reach = has_estop.then(|| "the robot's e-stop has not been found yet".into());
         let guard = Arc::new(Self {
-            binding: settings.binding(&token)?,
-            senses: Senses::new(&settings, &token),
-            condition: watch::Sender::default(),
+            condition: watch::Sender::new(Condition { out_of_reach, ..Condition::default() }),
             notices: broadcast::Sender::new(16),
-            running: Mutex::default(),
+            supervisor: Supervisor::new(gateway.clone()),
+            motions: Mutex::default(),
             waiting: Mutex::default(),
             overtaken_at: Mutex::default(),
-            started: Notify::new(),
-            heard: Notify::new(),
+            stops: watch::Sender::new(()),
+            binding,
+            senses,
             token,
             settings,
             gateway,
             robot,
         });
-        guard.supervise().await?;
+        guard.take_up_duties(access.sensor_credential).await?;
         Ok(guard)
     }
 
@@ -113,26 +132,32 @@ impl Guard {
             return Err(Refusal { halts: false, ..dropped });
         }
         self.keep_senses_honest(operation)?;
-        let halts = self.running.lock().halts();
-        let allowed = self.ask(operation).await?;
-        let mut condition = self.condition.subscribe();
-        let unbarred = condition.wait_for(|now| operation.kind == Kind::Stop || now.objection().is_none());
-        drop(timeout(WORD_IS_DUE, unbarred).await);
+        let halts = self.motions.lock().halts();
+        let running = self.ask(operation).await?;
 
         // Held until the command has left, so that a halt's zero can only come after it.
-        let mut running = self.running.lock();
+        let mut motions = self.motions.lock();
         let objection = match operation.kind {
             Kind::Stop => None,
             _ if is_velocity && sender.arrived.elapsed() > TOO_LATE => {
-                Some("the gate's answer came too late for the command to be sent".into())
+                Some(Refusal::passing("the gate's answer came too late for the command to be sent"))
             }
-            _ => self.condition.borrow().objection().or_else(|| running.halted_since(halts, operation.kind)),
+            _ if motions.has_later(operation, running.decision()) => {
+                Some(Refusal { halts: false, ..Refusal::passing("a later command has overtaken this one") })
+            }
+            kind => {
+                let barred = self.condition.borrow().objection_to(running.decision().physical);
+                barred
+                    .or_else(|| running.objection())
+                    .or_else(|| motions.halted_since(halts, kind))
+                    .map(Refusal::passing)
+            }
         };
-        match objection.map_or_else(send, Err) {
-            Ok(()) => Ok(self.begin(&mut running, operation, allowed, sender.client)),
-            Err(why) => {
-                self.withdraw(allowed.request);
-                Err(Refusal::passing(why))
+        match objection.map_or_else(|| send().map_err(Refusal::passing), Err) {
+            Ok(()) => Ok(self.begin(&mut motions, operation, running, sender.client)),
+            Err(refusal) => {
+                running.abandon();
+                Err(refusal)
             }
         }
     }
@@ -145,8 +170,10 @@ impl Guard {
         send: impl FnOnce() -> Result<(), String>,
     ) -> Result<(), Refusal> {
         let activity = self.perform(operation, sender, send).await?;
-        if matches!(operation.kind, Kind::Message | Kind::Subscription) {
-            activity.settle(Some(true), None);
+        match operation.kind {
+            Kind::Stop => activity.running.detach(),
+            Kind::Velocity(_) | Kind::Pose => _ = tokio::spawn(activity.follow_command()),
+            _ => _ = tokio::spawn(activity.settle(Some(true), None)),
         }
         Ok(())
     }
@@ -157,14 +184,14 @@ impl Guard {
         let Ok(zero) = Operation::command(topic.clone(), &Command::Twist(Default::default())) else { return false };
         let admitted = self.keep_senses_honest(&zero).is_ok() && self.would_allow(&zero).await;
         if let Some(command_type) = command_type.filter(|_| admitted) {
-            self.running.lock().learn(topic, command_type);
+            self.motions.lock().learn(topic, command_type);
         }
         admitted
     }
 
     /// Whether halts zero this topic, whose type must then stay as it is, for the zeros to fit.
     pub(crate) fn is_driven(&self, topic: &Name) -> bool {
-        self.running.lock().is_driven(topic)
+        self.motions.lock().is_driven(topic)
     }
 
     fn is_overtaken(&self, sender: Sender) -> bool {

@@ -1,23 +1,26 @@
 //! The bridge's own connection to the robot, for publications, cancellations and the sensors.
 //! It carries no call and nothing large, since a halt would wait behind them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{SinkExt, StreamExt};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, SinkExt, StreamExt};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
+use super::reach::{self, Reach};
 use super::upstream::{Socket, Upstream};
 use super::wire::frame;
-use crate::guard::{Guard, Robot};
+use crate::guard::{Guard, Robot, TRY_AGAIN};
 use crate::messages::{BOOL, Command};
 use crate::names::Name;
+use crate::senses::Source;
 use crate::settings::Binding;
 
 const PING_EVERY: Duration = Duration::from_millis(250);
@@ -28,11 +31,17 @@ const RETRY: Duration = Duration::from_millis(200);
 const MAX_UNSENT: usize = 64;
 
 pub(super) struct Control {
-    upstream: Upstream,
+    pub(super) upstream: Upstream,
+    pub(super) reach: Mutex<Reach>,
     outbox: mpsc::UnboundedSender<Message>,
     unsent: Mutex<usize>,
     /// Types and latches, to advertise again on each new connection.
     advertised: Mutex<BTreeMap<Name, (String, bool)>>,
+    /// The number of the last ping that was sent, and of the last that was answered.
+    pings: Mutex<u64>,
+    pongs: watch::Sender<u64>,
+    /// When the bridge published `true`. It hears those again if the button shares the topic.
+    echoes: Mutex<VecDeque<Instant>>,
 }
 
 #[derive(Deserialize)]
@@ -46,18 +55,22 @@ struct Heard {
 impl Control {
     pub(super) fn new(upstream: Upstream) -> (Arc<Self>, mpsc::UnboundedReceiver<Message>) {
         let (outbox, receiver) = mpsc::unbounded_channel();
-        (Arc::new(Self { upstream, outbox, unsent: Mutex::new(0), advertised: Mutex::default() }), receiver)
+        let (reach, unsent, advertised, pings, pongs, echoes) = Default::default();
+        (Arc::new(Self { upstream, reach, outbox, unsent, advertised, pings, pongs, echoes }), receiver)
     }
 
     pub(super) fn advertise(&self, topic: &Name, type_name: &str, latch: bool) {
-        let mut advertised = self.advertised.lock();
-        if advertised.get(topic).is_some_and(|(known, _)| known == type_name) {
-            return;
+        if self.advertised.lock().get(topic).is_none_or(|(known, _)| known != type_name) {
+            self.unadvertise(topic);
+            self.advertised.lock().insert(topic.clone(), (type_name.into(), latch));
+            self.send(advertisement(topic, type_name, latch));
         }
-        if advertised.insert(topic.clone(), (type_name.into(), latch)).is_some() {
+    }
+
+    pub(super) fn unadvertise(&self, topic: &Name) {
+        if self.advertised.lock().remove(topic).is_some() {
             self.send(frame(json!({ "op": "unadvertise", "topic": topic })));
         }
-        self.send(advertisement(topic, type_name, latch));
     }
 
     /// Publishes for the agent.
@@ -80,16 +93,16 @@ impl Control {
         first: Socket,
         mut outbox: mpsc::UnboundedReceiver<Message>,
     ) {
-        if let Some(Binding::Topic(topic)) = &guard.binding {
-            self.advertise(topic, BOOL, false);
-        }
         let mut socket = first;
         loop {
             for (topic, source) in guard.senses.sources() {
                 self.send(frame(json!({ "op": "subscribe", "topic": topic, "type": source.type_name() })));
             }
             guard.note(|condition| condition.robot_lost = None);
-            let cause = self.carry(&guard, &mut socket, &mut outbox).await;
+            let cause = tokio::select! {
+                cause = self.carry(&guard, &mut socket, &mut outbox) => cause,
+                never = reach::keep_checking(&self, &guard) => match never {},
+            };
             guard.note(|condition| condition.robot_lost = Some(format!("the rosbridge server is lost: {cause}")));
             // A server that was only slow will still read the commands that it has, so the zeros go after them.
             while let Ok(message) = outbox.try_recv() {
@@ -105,6 +118,9 @@ impl Control {
             };
             while outbox.try_recv().is_ok() {}
             *self.unsent.lock() = 0;
+            *self.reach.lock() = Reach::default();
+            // The e-stop's topic is advertised only once it has been subscribed to.
+            guard.binding.iter().for_each(|binding| _ = self.advertised.lock().remove(binding.name()));
             self.advertised
                 .lock()
                 .iter()
@@ -129,7 +145,7 @@ impl Control {
                         *self.unsent.lock() -= 1;
                         message
                     }
-                    _ = pings.tick() => Message::Ping(Default::default()),
+                    _ = pings.tick() => self.ping(),
                 };
                 if let Err(error) = sink.send(message).await {
                     return error.to_string();
@@ -139,7 +155,10 @@ impl Control {
         let reading = async {
             loop {
                 match timeout(SILENCE, stream.next()).await {
-                    Ok(Some(Ok(Message::Text(frame)))) => hear(guard, &frame),
+                    Ok(Some(Ok(Message::Text(frame)))) => self.hear(guard, &frame),
+                    Ok(Some(Ok(Message::Pong(number)))) => {
+                        _ = self.pongs.send_replace(number.first_chunk().copied().map_or(0, u64::from_be_bytes));
+                    }
                     Ok(Some(Ok(_))) => {}
                     Ok(Some(Err(error))) => return error.to_string(),
                     Ok(None) => return "it closed the connection".into(),
@@ -152,6 +171,55 @@ impl Control {
             cause = reading => cause,
         }
     }
+
+    fn ping(&self) -> Message {
+        Message::Ping(self.pings.lock().to_be_bytes().to_vec().into())
+    }
+
+    fn hear(&self, guard: &Arc<Guard>, frame: &str) {
+        match serde_json::from_str(frame) {
+            Ok(Heard { op, topic: Some(topic), msg }) if op == "publish" => {
+                let is_binding = guard.binding.as_ref().is_some_and(|binding| *binding.name() == topic);
+                if is_binding && msg.get("data") == Some(&Value::Bool(true)) && self.take_echo() {
+                    return;
+                }
+                for (_, source) in guard.senses.sources().filter(|(name, _)| *name == topic) {
+                    guard.sense(*source, &msg);
+                    if *source == Source::HardwareStop {
+                        self.reach.lock().has_heard_button = true;
+                        reach::note(self, guard);
+                    }
+                }
+            }
+            Ok(Heard { op, msg: Value::String(complaint), .. }) if op == "status" => {
+                let _ = guard.notices.send(format!("the robot says: {complaint}"));
+            }
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, "a frame from the robot cannot be read"),
+        }
+    }
+
+    fn take_echo(&self) -> bool {
+        let mut echoes = self.echoes.lock();
+        echoes.retain(|sent| sent.elapsed() < SILENCE);
+        echoes.pop_front().is_some()
+    }
+
+    /// A publisher that is new reaches nobody at first, so it says it again.
+    async fn publish_stop(&self, topic: &Name) -> Result<(), String> {
+        let is_new = !self.advertised.lock().contains_key(topic);
+        self.advertise(topic, BOOL, false);
+        for round in 0..if is_new { 4 } else { 1 } {
+            if round > 0 {
+                sleep(TRY_AGAIN).await;
+            }
+            self.echoes.lock().retain(|sent| sent.elapsed() < SILENCE);
+            self.echoes.lock().push_back(Instant::now());
+            self.send(publication(topic, &json!({ "data": true })));
+        }
+        self.delivered().await;
+        if self.reach.lock().binding == Some(false) { Err(format!("nothing subscribes to {topic}")) } else { Ok(()) }
+    }
 }
 
 impl Robot for Control {
@@ -159,40 +227,41 @@ impl Robot for Control {
         self.send(publication(topic, &zero.to_json()));
     }
 
-    fn cancel_all(&self, action: &Name) {
+    /// A server answers a ping after it has read what came before.
+    fn delivered(&self) -> BoxFuture<'_, ()> {
+        *self.pings.lock() += 1;
+        let (number, mut pongs) = (*self.pings.lock(), self.pongs.subscribe());
+        self.send(self.ping());
+        async move { _ = pongs.wait_for(|answered| *answered >= number).await }.boxed()
+    }
+
+    fn cancel_all<'a>(&'a self, action: &'a Name) -> BoxFuture<'a, Result<bool, String>> {
         // A request of zeros means every goal.
-        self.upstream.run_errand(
-            json!({ "op": "call_service", "id": "cancel", "service": action.part("cancel_goal"), "args": {} }),
-        );
+        let call = json!({ "op": "call_service", "id": "cancel", "service": action.part("cancel_goal"), "args": {} });
+        async move {
+            let values = self.upstream.call_apart(call).await?;
+            let goals = values.get("goals_canceling").and_then(Value::as_array);
+            let goals = goals.filter(|_| values.get("return_code").is_none_or(|code| code == 0));
+            goals.map(|goals| !goals.is_empty()).ok_or_else(|| "the server refuses to cancel".into())
+        }
+        .boxed()
     }
 
-    fn fire(&self, binding: &Binding) {
-        match binding {
-            Binding::Topic(topic) => {
-                self.advertise(topic, BOOL, false);
-                self.send(publication(topic, &json!({ "data": true })));
-            }
-            Binding::Service(service) => {
-                self.upstream.run_errand(json!({ "op": "call_service", "id": "estop", "service": service, "args": {} }));
-            }
-            Binding::Action(action, type_name) => self.upstream.run_errand(
-                json!({ "op": "send_action_goal", "id": "estop", "action": action, "action_type": type_name, "args": {} }),
-            ),
+    fn fire<'a>(&'a self, binding: &'a Binding) -> BoxFuture<'a, Result<(), String>> {
+        let call = match binding {
+            Binding::Topic(topic) => return self.publish_stop(topic).boxed(),
+            Binding::Service(service) => json!({ "op": "call_service", "id": "estop", "service": service, "args": {} }),
+            // No frame tells of acceptance, but feedback implies it.
+            Binding::Action(action, type_name) => json!({
+                "op": "send_action_goal", "id": "estop", "action": action, "action_type": type_name,
+                "args": {}, "feedback": true,
+            }),
+        };
+        async move {
+            let has_failed = self.upstream.call_apart(call).await?.get("success") == Some(&Value::Bool(false));
+            if has_failed { Err("it reports a failure".into()) } else { Ok(()) }
         }
-    }
-}
-
-fn hear(guard: &Arc<Guard>, frame: &str) {
-    match serde_json::from_str(frame) {
-        Ok(Heard { op, topic, msg }) if op == "publish" => {
-            let sources = guard.senses.sources().filter(|(name, _)| Some(name) == topic.as_ref());
-            sources.for_each(|(_, source)| guard.sense(*source, &msg));
-        }
-        Ok(Heard { op, msg: Value::String(complaint), .. }) if op == "status" => {
-            let _ = guard.notices.send(format!("the robot says: {complaint}"));
-        }
-        Ok(_) => {}
-        Err(error) => tracing::warn!(%error, "a frame from the robot cannot be read"),
+        .boxed()
     }
 }
 

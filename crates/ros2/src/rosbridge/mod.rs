@@ -2,6 +2,7 @@
 
 mod calls;
 mod control;
+mod reach;
 mod session;
 mod topics;
 mod upstream;
@@ -26,6 +27,9 @@ use upstream::Upstream;
 
 const MAX_CLIENTS: usize = 64;
 const HANDSHAKE: Duration = Duration::from_secs(10);
+
+/// How long the start waits for the robot's e-stop to be found, so that a first command is not deferred.
+const FIRST_CHECK: Duration = Duration::from_secs(1);
 
 /// The options of `countersign ros2 rosbridge`.
 #[derive(clap::Args)]
@@ -71,6 +75,7 @@ pub async fn start(options: Options, access: Access) -> Result<Bridge, String> {
     let (control, outbox) = control::Control::new(upstream.clone());
     let guard = Guard::start(access, settings, control.clone()).await?;
     tokio::spawn(control.clone().run(guard.clone(), socket, outbox));
+    let _ = timeout(FIRST_CHECK, guard.condition.subscribe().wait_for(|now| now.out_of_reach.is_none())).await;
     let (topics, goals) = Default::default();
     tokio::spawn(accept(
         listener,

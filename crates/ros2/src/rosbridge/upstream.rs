@@ -4,8 +4,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use countersign_protocol::text;
 use futures_util::{SinkExt, StreamExt};
 use reqwest::Url;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -14,6 +16,7 @@ use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 use super::wire;
+use crate::guard::SUCCEEDED;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -21,6 +24,15 @@ pub(super) type Socket = WebSocketStream<MaybeTlsStream<TcpStream>>;
 
 #[derive(Clone)]
 pub(super) struct Upstream(Arc<str>);
+
+#[derive(Deserialize)]
+struct Answer {
+    op: String,
+    result: Option<bool>,
+    status: Option<u8>,
+    #[serde(default)]
+    values: Value,
+}
 
 impl FromStr for Upstream {
     type Err = &'static str;
@@ -47,24 +59,22 @@ impl Upstream {
     }
 
     /// Makes a call on a connection of its own: a server may read nothing more from one until its call has returned.
-    pub(super) fn run_errand(&self, call: Value) {
-        let upstream = self.clone();
-        tokio::spawn(async move {
-            let errand = async {
-                let mut socket = upstream.connect().await?;
-                socket.send(wire::frame(call.clone())).await.map_err(|error| error.to_string())?;
-                loop {
-                    let frame = socket.next().await.and_then(Result::ok).ok_or("the server hung up")?;
-                    let Message::Text(reply) = frame else { continue };
-                    let worked = serde_json::from_str::<Value>(&reply)
-                        .is_ok_and(|reply| reply.get("result") == Some(&Value::Bool(true)));
-                    let _ = socket.close(None).await;
-                    return if worked { Ok(()) } else { Err(reply.to_string()) };
-                }
-            };
-            if let Err(cause) = timeout(PATIENCE, errand).await.unwrap_or_else(|_| Err("there was no answer".into())) {
-                tracing::error!(%call, cause, "the robot did not confirm a call to stop it");
-            }
-        });
+    pub(super) async fn call_apart(&self, frame: Value) -> Result<Value, String> {
+        let mut socket = self.connect().await?;
+        let values = call(&mut socket, frame).await;
+        let _ = socket.close(None).await;
+        values?
+    }
+}
+
+/// The inner result is the robot's: the `values` of its first answer, or why it refuses.
+pub(super) async fn call(socket: &mut Socket, frame: Value) -> Result<Result<Value, String>, String> {
+    socket.send(wire::frame(frame)).await.map_err(|error| error.to_string())?;
+    loop {
+        let frame = socket.next().await.and_then(Result::ok).ok_or("the server hung up")?;
+        let Message::Text(frame) = frame else { continue };
+        let Answer { result, status, values, op } = serde_json::from_str(&frame).map_err(|error| error.to_string())?;
+        let has_failed = op == "status" || result == Some(false) || status.is_some_and(|status| status != SUCCEEDED);
+        return Ok(if has_failed { Err(text::excerpt(&frame, 300).into()) } else { Ok(values) });
     }
 }

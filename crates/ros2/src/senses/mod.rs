@@ -20,6 +20,10 @@ use readings::{Data, Diagnostics, Odometry, Poses, Transform, Transforms};
 /// The distance that is reported when nobody is seen, since JSON has no infinity.
 const NOBODY_M: f64 = 1000.0;
 
+/// Below these a robot stands, whatever the noise of its odometry.
+const STANDING_MS: f64 = 0.02;
+const STANDING_RADS: f64 = 0.05;
+
 /// Diagnostics are usually published once a second.
 const HEALTH_PATIENCE: u32 = 3;
 
@@ -54,6 +58,7 @@ struct Latest {
     nearest: Slot<Data<f32>>,
     /// Many nodes share one topic, each with its own names.
     health: HashMap<String, (u8, Instant)>,
+    is_pressed: bool,
     fault: Option<String>,
 }
 
@@ -157,7 +162,7 @@ impl Senses {
             },
             Source::HardwareStop => {
                 let pressed = message.read().map_or(true, |Data { data }| data);
-                if pressed {
+                if !std::mem::replace(&mut latest.is_pressed, pressed) && pressed {
                     self.pressed.notify_one();
                 }
                 return Some(pressed);
@@ -167,13 +172,23 @@ impl Senses {
         None
     }
 
-    /// The context now, and the age of its position.
-    pub(crate) fn context(&self) -> (Context, Duration) {
+    /// Whether there is odometry, and it has not shown since then that the robot stands.
+    pub(crate) fn may_be_moving(&self, since: Instant) -> bool {
+        let stands = |odometry: &Odometry| {
+            let twist = odometry.twist.twist;
+            twist.linear.norm() < STANDING_MS && twist.angular.norm() < STANDING_RADS
+        };
+        self.settings.odometry.is_some()
+            && !matches!(&self.latest.lock().odometry, Some((Ok(odometry), at)) if *at > since && stands(odometry))
+    }
+
+    /// The context now, and the age of its position. `fault` is one that the topics do not show.
+    pub(crate) fn context(&self, fault: Option<String>) -> (Context, Duration) {
         let latest = &mut *self.latest.lock();
         let mut context = Context { environment_class: self.settings.environment, ..Context::default() };
         let place = self.add_place(latest, &mut context);
         let (people, health) = (self.add_people(latest, &mut context), self.health(latest));
-        let fault = place.as_ref().err().or(people.as_ref().err()).or(health.as_ref().err()).cloned();
+        let fault = fault.or(place.as_ref().err().or(people.as_ref().err()).or(health.as_ref().err()).cloned());
         context.sensor_health = Some(health.ok().filter(|_| fault.is_none()).unwrap_or(SensorHealth::Failed));
         match &fault {
             same if *same == latest.fault => {}

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
+use countersign_engine::{Share, without_panic};
 use countersign_protocol::json::Object;
 use countersign_protocol::{Code, PROTOCOL_VERSION, Problem, Timestamp, text};
+use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, ready};
 use hyper::Method;
 use hyper::body::Incoming;
@@ -12,12 +15,16 @@ use hyper::header::{ALLOW, HeaderValue};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 
-use super::input::{Input, Open, Who};
+use super::input::{Input, LIGHT_BODY_BYTES, Open, Who};
 use super::output::{Output, Response, problem};
 use crate::App;
 
-type Handler = Box<dyn Fn(Open, Incoming) -> BoxFuture<'static, Response> + Send + Sync>;
+/// It is told whether its route is [quick](Route::quick).
+type Handler = Box<dyn Fn(Open, Incoming, bool) -> BoxFuture<'static, Response> + Send + Sync>;
+
+type Handling = BoxFuture<'static, Result<Response, Problem>>;
 
 /// Every route.
 #[derive(Default)]
@@ -34,6 +41,7 @@ pub struct Route {
     name: &'static str,
     summary: &'static str,
     deprecated_since: Option<Timestamp>,
+    is_quick: bool,
     describe: fn(&mut Operation),
     handler: Handler,
 }
@@ -45,6 +53,12 @@ pub struct Operation<'g> {
 }
 
 impl Route {
+    /// Promises that with a small body the handler takes microseconds, whoever calls. It is then run on the thread of
+    /// its connection. Any other runs on its caller's share of the threads.
+    pub fn quick(&mut self) {
+        self.is_quick = true;
+    }
+
     /// Marks the route `deprecated: true` in OpenAPI (SINT §8), and gives its replies a `Deprecation` header (RFC 9745).
     pub fn deprecated_since(&mut self, since: Timestamp) {
         self.deprecated_since = Some(since);
@@ -104,16 +118,23 @@ impl Api {
             .split_once(' ')
             .and_then(|(method, path)| Some((method.parse().ok()?, path)))
             .expect("a method and a path");
-        let handler: Handler = Box::new(move |open, body| {
-            Box::pin(async move {
-                let handled = async {
-                    // Nothing of a body is read before its sender is known.
-                    let mut who = W::identify(open)?;
-                    let input = I::read(who.open(), body).await?;
-                    handler(who, input).await
+        let handler: Handler = Box::new(move |open, body, is_quick| {
+            let handled = without_panic(async move {
+                // Nothing of a body is read before its sender is known.
+                let mut who = W::identify(open)?;
+                let bytes = if I::HAS_BODY { who.open().receive(body).await? } else { Bytes::new() };
+                let is_quick = is_quick && bytes.len() <= LIGHT_BODY_BYTES;
+                let threads = (!is_quick).then(|| (who.open().share(bytes.len()), who.open().app.actions.clone()));
+                let work = async move {
+                    let input = I::read(who.open(), bytes)?;
+                    handler(who, input).await.map(Output::into_response)
                 };
-                handled.await.map_or_else(|refusal| problem(&refusal), Output::into_response)
-            })
+                match threads {
+                    Some((share, actions)) => run_on(share, &actions, Box::pin(work)).await,
+                    None => work.await,
+                }
+            });
+            Box::pin(handled.map(|handled| handled.unwrap_or_else(|refusal| problem(&refusal))))
         });
         let describe = |operation: &mut Operation| {
             W::describe(operation);
@@ -126,7 +147,7 @@ impl Api {
             self.paths.len() - 1
         });
         let (_, routes) = self.paths.get_mut(place).expect("the place just found");
-        routes.push_mut(Route { method, name, summary, deprecated_since: None, describe, handler })
+        routes.push_mut(Route { method, name, summary, deprecated_since: None, is_quick: false, describe, handler })
     }
 
     /// Each route's name and path.
@@ -184,7 +205,7 @@ impl Api {
             head.extensions.insert(span.clone());
         }
         let (handled, deprecated_since) =
-            ((route.handler)(Open::new(app.clone(), head, parameter), body), route.deprecated_since);
+            ((route.handler)(Open::new(app.clone(), head, parameter), body, route.is_quick), route.deprecated_since);
         Either::Right(async move {
             let mut response = handled.await;
             if let Some(span) = span {
@@ -222,4 +243,9 @@ impl Route {
         operation.reply("default", "An RFC 9457 problem.", "application/problem+json", schema);
         operation.members.into()
     }
+}
+
+fn run_on(share: Share, runtime: &Handle, work: Handling) -> impl Future<Output = Result<Response, Problem>> + use<> {
+    let _entered = runtime.enter();
+    share.run(work)
 }

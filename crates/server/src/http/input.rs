@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use countersign_engine::Engine;
+use countersign_engine::{Engine, Share};
 use countersign_gate::Caller;
 use countersign_protocol::{Code, Problem, json, text};
 use countersign_traces::Span;
@@ -17,22 +17,25 @@ use hyper::http::request::Parts;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::Operation;
+use super::budget::Room;
 use crate::App;
 
-/// A body up to this size is parsed where it arrives. It is also all that a caller with no credential may send.
+/// A body up to this size needs no room in the budget. It is also all that a caller with no credential may send.
 pub(crate) const SMALL_BODY_BYTES: usize = 64 << 10;
+
+/// A larger body is heavy work, whatever is done with it.
+pub(super) const LIGHT_BODY_BYTES: usize = 8 << 10;
 
 /// A request from anyone.
 pub struct Open {
     pub app: Arc<App>,
     pub head: Parts,
     parameter: Option<String>,
-    max_body_bytes: usize,
+    caller: Option<Arc<Caller>>,
     /// Its share of the budget for large bodies, held until it is answered.
-    budget: Option<OwnedSemaphorePermit>,
+    budget: Option<Room>,
 }
 
 /// A request with a known credential.
@@ -50,7 +53,10 @@ pub trait Who: Sized + Send + 'static {
 
 /// A handler's second argument.
 pub trait Input: Sized + Send + 'static {
-    fn read(open: &mut Open, body: Incoming) -> impl Future<Output = Result<Self, Problem>> + Send;
+    /// If not, no body is read, and [`Self::read`] gets an empty one.
+    const HAS_BODY: bool = false;
+
+    fn read(open: &Open, body: Bytes) -> Result<Self, Problem>;
     fn describe(_: &mut Operation) {}
 }
 
@@ -65,7 +71,7 @@ pub struct Query<T>(pub T);
 
 impl Open {
     pub(super) fn new(app: Arc<App>, head: Parts, parameter: Option<String>) -> Self {
-        Self { app, head, parameter, max_body_bytes: SMALL_BODY_BYTES, budget: None }
+        Self { app, head, parameter, caller: None, budget: None }
     }
 
     /// The running gate.
@@ -99,8 +105,23 @@ impl Open {
         })
     }
 
+    /// The threads for a request with a body of `bytes`.
+    pub(super) fn share(&self, bytes: usize) -> Share {
+        match self.caller.as_deref() {
+            Some(caller) if bytes > LIGHT_BODY_BYTES => Share::heavy(caller),
+            caller => Share::light(caller),
+        }
+    }
+
+    pub(super) async fn receive(&mut self, body: Incoming) -> Result<Bytes, Problem> {
+        let patience = self.app.limits.client_timeout;
+        let collected = tokio::time::timeout(patience.into(), self.collect(body)).await;
+        collected.map_err(|_| Problem::new(Code::TimedOut, format!("the body did not arrive within {patience}")))?
+    }
+
     async fn collect(&mut self, mut body: Incoming) -> Result<Bytes, Problem> {
-        let (limit, declared) = (self.max_body_bytes, body.size_hint().exact().map(|size| size as usize));
+        let limit = if self.caller.is_some() { self.app.limits.request_bytes as usize } else { SMALL_BODY_BYTES };
+        let declared = body.size_hint().exact().map(|size| size as usize);
         let too_large = || {
             Problem::new(
                 Code::TooLarge,
@@ -120,8 +141,7 @@ impl Open {
                 return Err(too_large());
             }
             if size > SMALL_BODY_BYTES && self.budget.is_none() {
-                self.budget =
-                    self.app.large_bodies.clone().acquire_many_owned(declared.unwrap_or(limit) as u32).await.ok();
+                self.budget = Some(self.app.large_bodies.take(self.caller.as_deref(), declared.unwrap_or(limit)).await);
                 whole.reserve_exact(declared.unwrap_or(size).saturating_sub(whole.len()));
             }
             if whole.is_empty() && declared == Some(size) {
@@ -131,17 +151,6 @@ impl Open {
         }
         Ok(whole.into())
     }
-}
-
-/// Runs `work` on a body of `size` bytes: at once if that is small, else where it holds up no other connection.
-pub async fn offload<T: Send + 'static>(
-    size: usize,
-    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
-    if size <= SMALL_BODY_BYTES {
-        return work();
-    }
-    tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(Code::Unavailable, error.to_string()))?
 }
 
 impl Who for Open {
@@ -164,7 +173,7 @@ impl Who for Call {
         if let Some(span) = open.span() {
             span.identify(caller.did(), open.head.uri.path());
         }
-        Ok(Self { caller, open: Open { max_body_bytes: open.app.limits.request_bytes as usize, ..open } })
+        Ok(Self { open: Open { caller: Some(caller.clone()), ..open }, caller })
     }
 
     fn open(&mut self) -> &mut Open {
@@ -181,17 +190,15 @@ impl Deref for Call {
 }
 
 impl Input for () {
-    async fn read(_: &mut Open, _: Incoming) -> Result<Self, Problem> {
+    fn read(_: &Open, _: Bytes) -> Result<Self, Problem> {
         Ok(())
     }
 }
 
 impl<T: JsonSchema + 'static> Input for Body<T> {
-    async fn read(open: &mut Open, body: Incoming) -> Result<Self, Problem> {
-        let patience = open.app.limits.client_timeout;
-        let collected = tokio::time::timeout(patience.into(), open.collect(body)).await;
-        let bytes = collected
-            .map_err(|_| Problem::new(Code::TimedOut, format!("the body did not arrive within {patience}")))??;
+    const HAS_BODY: bool = true;
+
+    fn read(_: &Open, bytes: Bytes) -> Result<Self, Problem> {
         Ok(Self(bytes, PhantomData))
     }
 
@@ -203,10 +210,10 @@ impl<T: JsonSchema + 'static> Input for Body<T> {
 }
 
 impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
-    async fn read(open: &mut Open, body: Incoming) -> Result<Self, Problem> {
-        let (Body(bytes, _), nesting) = (Body::<T>::read(open, body).await?, open.app.limits.nesting);
-        offload(bytes.len(), move || json::parse(if bytes.is_empty() { b"{}" } else { &bytes }, nesting).map(Self))
-            .await
+    const HAS_BODY: bool = true;
+
+    fn read(open: &Open, bytes: Bytes) -> Result<Self, Problem> {
+        json::parse(if bytes.is_empty() { b"{}" } else { &bytes }, open.app.limits.nesting).map(Self)
     }
 
     fn describe(operation: &mut Operation) {
@@ -215,7 +222,7 @@ impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Json<T> {
 }
 
 impl<T: DeserializeOwned + JsonSchema + Send + 'static> Input for Query<T> {
-    async fn read(open: &mut Open, _: Incoming) -> Result<Self, Problem> {
+    fn read(open: &Open, _: Bytes) -> Result<Self, Problem> {
         open.query().map(Self)
     }
 

@@ -14,7 +14,7 @@ use crate::http::{Api, Json, Open, Operation, Output, Response, respond};
 
 pub(super) fn add(api: &mut Api) {
     api.route("GET /.well-known/sint.json", "discovery", "The gateway's identity, keys and endpoints", discovery);
-    api.route("GET /v1/health", "health", "Whether the gate can decide", health);
+    api.route("GET /v1/health", "health", "Whether the gate can decide", health).quick();
     api.route("GET /v1/openapi.json", "openapi", "This document", async |open: Open, ()| {
         Ok(Json(open.app.api.document().clone()))
     });

@@ -1,6 +1,7 @@
 //! Asking the gate, and following a request.
 
-use countersign_gate::{Clearance, Outcome, RequestStatus, Submission};
+use countersign_engine::Share;
+use countersign_gate::{Clearance, Hints, Outcome, RequestStatus, Submission};
 use countersign_protocol::{Code, Did, Label, Period, PolicyDecision, Problem, SintRequest, State, Verdict, json};
 use hyper::StatusCode;
 use schemars::JsonSchema;
@@ -8,17 +9,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{long_poll, trace};
-use crate::http::{Api, Body, Call, Json, Operation, Output, Query, Response, offload, respond};
+use crate::http::{Api, Body, Call, Json, Operation, Output, Query, Response, respond};
 
 pub(super) fn add(api: &mut Api) {
-    api.route("POST /v1/intercept", "intercept", "Decide a request (agent)", intercept);
+    api.route("POST /v1/intercept", "intercept", "Decide a request (agent)", intercept).quick();
+    api.route("POST /v1/calls", "call", "Decide a request, with what its bridge knows of the tool (agent)", hinted)
+        .quick();
     api.route("POST /v1/intercept/batch", "interceptBatch", "Decide several requests, in order (agent)", batch);
     api.route(
         "POST /v1/requests/{requestId}/recheck",
         "recheck",
-        "Whether running motion may go on; if not, it is rolled back (its agent)",
+        "Whether a running action may go on; motion that may not is rolled back (its agent)",
         recheck,
-    );
+    )
+    .quick();
     api.route("POST /v1/observe", "observe", "Record what the gate would say; nothing is granted (agent)", observe);
     api.route("POST /v1/check", "check", "What the gate would say; nothing is recorded or granted", check);
     api.route("GET /v1/requests/{requestId}", "request", "A request's state and present decision", status);
@@ -27,22 +31,42 @@ pub(super) fn add(api: &mut Api) {
         "outcome",
         "Report how an allowed action ended (its agent)",
         outcome,
-    );
+    )
+    .quick();
     api.route(
         "POST /v1/requests/{requestId}/cancel",
         "cancel",
         "Withdraw a waiting or running request (its agent)",
         cancel,
-    );
+    )
+    .quick();
 }
 
 async fn intercept(call: Call, body: Body<SintRequest>) -> Result<Json<PolicyDecision>, Problem> {
-    let submission = prepare(&call, body).await?;
+    decide(&call, prepare(&call, body).await?).await
+}
+
+/// A request from a bridge.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Hinted {
+    request: SintRequest,
+    /// They can only tighten, unless the token has `extensions.trustedBridge`.
+    #[serde(default)]
+    hints: Hints,
+}
+
+async fn hinted(call: Call, Json(Hinted { request, hints }): Json<Hinted>) -> Result<Json<PolicyDecision>, Problem> {
+    let hints = hints.admit(call.caller.require_agent()?, &call.engine().policy())?;
+    decide(&call, call.engine().prepare_fairly(&call.caller, request, Some(hints.into())).await?).await
+}
+
+async fn decide(call: &Call, submission: Submission) -> Result<Json<PolicyDecision>, Problem> {
     if let Some(span) = call.span() {
         span.text("countersign.tool", &submission.assessment().request().requested_action.tool_name);
     }
     let decision = call.engine().decide(&call.caller, vec![submission]).await?.pop();
-    decision.unwrap_or_else(|| Err(no_answer())).inspect(|decision| trace(&call, decision)).map(Json)
+    decision.unwrap_or_else(|| Err(no_answer())).inspect(|decision| trace(call, decision)).map(Json)
 }
 
 /// What the gate would have said. It permits nothing: its budget is zero, and nobody is asked.
@@ -60,10 +84,8 @@ async fn observe(call: Call, body: Body<SintRequest>) -> Result<Json<Observation
 }
 
 async fn prepare(call: &Call, Body(bytes, ..): Body<SintRequest>) -> Result<Submission, Problem> {
-    let (app, caller) = (call.app.clone(), call.caller.clone());
-    caller.require_agent()?;
-    offload(bytes.len(), move || app.engine.prepare(&caller, SintRequest::parse(&bytes, app.limits.nesting)?, None))
-        .await
+    call.caller.require_agent()?;
+    call.engine().prepare_fairly(&call.caller, SintRequest::parse(&bytes, call.app.limits.nesting)?, None).await
 }
 
 /// The answer to one request of a batch.
@@ -82,7 +104,7 @@ struct MultiStatus(Vec<BatchItem>);
 async fn batch(call: Call, Body(bytes, ..): Body<Vec<SintRequest>>) -> Result<MultiStatus, Problem> {
     let (app, caller) = (call.app.clone(), call.caller.clone());
     caller.require_agent()?;
-    let prepared = offload(bytes.len(), move || {
+    let prepared = Share::heavy(&call.caller).compute(move || {
         let prepare = |item: &RawValue| {
             app.engine.prepare(&caller, SintRequest::parse(item.get().as_bytes(), app.limits.nesting)?, None)
         };
@@ -171,16 +193,14 @@ async fn outcome(call: Call, Json(outcome): Json<Outcome>) -> Result<Json<NewSta
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Remaining {
-    /// How long its velocity will still hold.
-    #[serde(default)]
-    remaining_ms: u64,
+    /// How long its velocity will still hold. By default, for the rest of its `duration_ms`.
+    remaining_ms: Option<u64>,
 }
 
 async fn recheck(call: Call, Json(Remaining { remaining_ms }): Json<Remaining>) -> Result<Json<Clearance>, Problem> {
-    call.engine().recheck(&call.caller, call.parameter()?, Period::millis(remaining_ms)).await.map(Json)
+    call.engine().recheck(&call.caller, call.parameter()?, remaining_ms.map(Period::millis)).await.map(Json)
 }
 
 async fn cancel(call: Call, (): ()) -> Result<Json<NewState>, Problem> {
-    let id = call.parameter()?;
-    Ok(Json(NewState { state: call.engine().write(&call.caller, move |gate, caller| gate.cancel(caller, &id)).await? }))
+    Ok(Json(NewState { state: call.engine().cancel(&call.caller, call.parameter()?).await? }))
 }

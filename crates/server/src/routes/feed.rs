@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use countersign_engine::Share;
 use countersign_ledger::{Filter, Order};
 use countersign_protocol::{Code, Id, LedgerEvent, Problem, json};
 use futures_util::{StreamExt, stream};
@@ -67,7 +68,7 @@ async fn next(call: &Call, filter: &Filter, from: &mut u64) -> Option<Bytes> {
             sleep(REST).await;
         }
         if !page.events.is_empty() {
-            return Some(page.events.iter().flat_map(frame).collect());
+            return Share::own().compute(move || Ok(page.events.iter().flat_map(frame).collect())).await.ok();
         }
     }
     Some(Bytes::from_static(b": still here\n\n"))

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::http::{Api, Body, Call, EventStream, Json, Operation, Output, Response, offload, respond};
+use crate::http::{Api, Body, Call, EventStream, Json, Operation, Output, Response, respond};
 
 pub(super) fn add(api: &mut Api) {
     api.route("POST /mcp", "mcp", "Every configured MCP server as one (agent)", post);
@@ -88,7 +88,7 @@ async fn decide(call: Call, Json(question): Json<Question>) -> Result<Json<Polic
 async fn screen(call: Call, Body(bytes, ..): Body<Listing>) -> Result<Json<Screened>, Problem> {
     call.caller.require_agent()?;
     let malformed = |error| Problem::new(Code::Malformed, format!("expected a server's list: {error}"));
-    let listing = offload(bytes.len(), move || serde_json::from_slice(&bytes).map_err(malformed)).await?;
+    let listing = serde_json::from_slice(&bytes).map_err(malformed)?;
     call.app.mcp.checkpoint.list(&call.caller, listing).await.map(Json)
 }
 

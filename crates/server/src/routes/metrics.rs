@@ -24,6 +24,13 @@ async fn metrics(call: Call, (): ()) -> Result<Text, Problem> {
         "Requests with a missing or unknown credential.",
         call.app.unauthenticated.load(Ordering::Relaxed),
     );
+    let connections = &call.app.connections;
+    page.gauge("connections", "Open connections.", connections.open());
+    page.counter(
+        "connections_evicted_total",
+        "Connections that were closed to make room.",
+        connections.evicted.load(Ordering::Relaxed),
+    );
     page.counter("commit_failures_total", "Commits that the store refused.", stats.failed_commits);
 
     let buckets = Stats::COMMIT_BOUNDS

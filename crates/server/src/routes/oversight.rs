@@ -1,9 +1,10 @@
 //! The e-stop, sensors and scores.
 
-use countersign_engine::{StopStatus, Stopped};
-use countersign_gate::{ScoreReport, SensorReport, StopRequest};
+use countersign_engine::{Cleared, StopStatus, Stopped};
+use countersign_gate::{ClearRequest, HaltReport, ScoreReport, SensorReport, StopRequest};
 use countersign_protocol::{Did, Problem, json};
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
+use futures_util::future::ready;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,21 +12,19 @@ use super::{Accepted, accepted, long_poll};
 use crate::http::{Api, Call, EventStream, Json, Query};
 
 pub(super) fn add(api: &mut Api) {
-    api.route("POST /v1/estop", "estop", "Stop everything, or one agent and its descendants", stop);
+    api.route("POST /v1/estop", "estop", "Stop everything, or one agent and its descendants", stop).quick();
     api.route("GET /v1/estop", "stops", "The stops that hold; for an agent, those that cover it", stops);
     api.route(
         "POST /v1/estop/clear",
         "clearEstop",
-        "Clear the stop on everything, or those on one agent (approver)",
+        "Clear the stops that are named, or all on one agent or on everything (approver)",
         clear,
     );
-    api.route(
-        "GET /v1/halts",
-        "halts",
-        "What bars the token: at once on any change, and ten times a second (agent)",
-        halts,
-    );
-    api.route("POST /v1/context", "context", "Report an agent's surroundings (sensor)", report);
+    api.route("GET /v1/halts", "halts", "What must halt: at once on any change, and ten times a second (agent)", halts)
+        .quick();
+    api.route("POST /v1/halts", "reportHalt", "Tell operators whether a halt is confirmed (agent)", report_halt)
+        .quick();
+    api.route("POST /v1/context", "context", "Report an agent's surroundings (sensor)", report).quick();
     api.route("POST /v1/context/release", "releaseSensors", "Unbind an agent's sensors (admin)", release);
     api.route("GET /v1/csml", "scores", "CSML scores, by root agent and by model (approver or auditor)", scores);
     api.route("POST /v1/csml/reset", "resetScore", "Reset an agent's score, on the record (admin)", reset);
@@ -46,36 +45,28 @@ struct Wait {
 }
 
 async fn stops(call: Call, Query(Wait { wait }): Query<Wait>) -> Result<Json<StopStatus>, Problem> {
+    // Only the writer hears from bridges which of their halts are not confirmed.
+    if wait.is_none()
+        && call.caller.authority().is_none()
+        && let Some(status) = call.app.relay.stops(&call.head).await
+    {
+        return Ok(Json(status));
+    }
     long_poll(&call.app, wait, |wait| call.engine().stops(&call.caller, wait)).await.map(Json)
 }
 
 async fn halts(call: Call, (): ()) -> Result<EventStream, Problem> {
-    let watch = call.engine().watch(&call.caller)?;
-    let bars = stream::unfold((call, watch), async |(call, mut watch)| {
-        let bar = tokio::select! {
-            bar = watch.next() => bar.ok()?,
-            () = call.app.closing() => return None,
-        };
-        Some(([b"data: ", &*json::to_bytes(&bar), b"\n\n"].concat().into(), (call, watch)))
-    });
-    Ok(EventStream(bars.boxed()))
+    let messages = call.engine().halts(&call.caller)?.filter_map(|halts| ready(halts.ok()));
+    let frames = messages.map(|halts| [b"data: ", &*json::to_bytes(&halts), b"\n\n"].concat().into());
+    Ok(EventStream(frames.take_until(async move { call.app.closing().await }).boxed()))
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Cleared {
-    /// How many stops were cleared.
-    cleared: usize,
-    /// Those that still hold.
-    #[serde(flatten)]
-    remaining: StopStatus,
+async fn report_halt(call: Call, Json(report): Json<HaltReport>) -> Result<Json<Accepted>, Problem> {
+    call.engine().report_halt(&call.caller, &report).map(accepted)
 }
 
-async fn clear(call: Call, Json(request): Json<StopRequest>) -> Result<Json<Cleared>, Problem> {
-    let (cleared, stops) = call
-        .engine()
-        .write(&call.caller, move |gate, caller| Ok((gate.clear_stop(caller, &request)?, gate.stops(caller))))
-        .await?;
-    Ok(Json(Cleared { cleared, remaining: StopStatus { stopped: !stops.is_empty(), stops } }))
+async fn clear(call: Call, Json(request): Json<ClearRequest>) -> Result<Json<Cleared>, Problem> {
+    call.engine().clear_stops(&call.caller, request).await.map(Json)
 }
 
 async fn report(call: Call, Json(report): Json<SensorReport>) -> Result<Json<Accepted>, Problem> {

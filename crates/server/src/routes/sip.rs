@@ -13,9 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Accepted, accepted, long_poll};
-use crate::http::{
-    Api, Body, Call, Created, Json, Open, Operation, Output, Query, Response, SMALL_BODY_BYTES, offload, respond,
-};
+use crate::http::{Api, Body, Call, Created, Json, Open, Operation, Output, Query, Response, respond};
 
 pub(super) fn add(api: &mut Api) {
     api.route("POST /sip/intents", "submitIntent", "Plan an intent and run it (agent)", submit);
@@ -128,9 +126,11 @@ struct Mode {
 struct Submitted(Body<IntentEnvelope>, Mode);
 
 impl crate::http::Input for Submitted {
-    async fn read(open: &mut Open, body: hyper::body::Incoming) -> Result<Self, Problem> {
+    const HAS_BODY: bool = true;
+
+    fn read(open: &Open, body: bytes::Bytes) -> Result<Self, Problem> {
         let mode = open.query()?;
-        Ok(Self(Body::read(open, body).await?, mode))
+        Ok(Self(Body::read(open, body)?, mode))
     }
 
     fn describe(operation: &mut Operation) {
@@ -141,28 +141,20 @@ impl crate::http::Input for Submitted {
 
 async fn submit(call: Call, Submitted(Body(bytes, ..), mode): Submitted) -> Result<Replied, Problem> {
     call.caller.require_agent()?;
-    let (app, caller, size) = (call.app.clone(), call.caller.clone(), bytes.len());
-    let span = call.span().cloned();
-    let work = async move {
-        let mut intent = match json::value(&bytes, app.limits.nesting).map(Intent::read) {
-            Ok(Ok(intent)) => intent,
-            Ok(Err(faults)) => return Ok(Replied::Unreadable("invalid_envelope", faults)),
-            Err(fault) => return Ok(Replied::Unreadable("malformed_request", vec![fault])),
-        };
-        if let Some((trace_id, span_id)) = span.as_ref().map(Span::ids) {
-            intent.join_trace(trace_id, span_id);
-        }
-        let reply = app.broker.submit(&caller, intent, mode.execute.unwrap_or(true)).await?;
-        if let Some((span, decision)) = span.zip(reply.decision()) {
-            span.decided(decision);
-        }
-        Ok(reply.into())
+    let (app, span) = (&call.app, call.span());
+    let mut intent = match json::value(&bytes, app.limits.nesting).map(Intent::read) {
+        Ok(Ok(intent)) => intent,
+        Ok(Err(faults)) => return Ok(Replied::Unreadable("invalid_envelope", faults)),
+        Err(fault) => return Ok(Replied::Unreadable("malformed_request", vec![fault])),
     };
-    if size <= SMALL_BODY_BYTES {
-        return work.await;
+    if let Some((trace_id, span_id)) = span.map(Span::ids) {
+        intent.join_trace(trace_id, span_id);
     }
-    let runtime = tokio::runtime::Handle::current();
-    offload(size, move || runtime.block_on(work)).await
+    let reply = app.broker.submit(&call.caller, intent, mode.execute.unwrap_or(true)).await?;
+    if let Some((span, decision)) = span.zip(reply.decision()) {
+        span.decided(decision);
+    }
+    Ok(reply.into())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -211,8 +203,7 @@ struct CapabilitySummary {
 
 async fn summaries(call: Call, (): ()) -> Result<Json<Vec<CapabilitySummary>>, Problem> {
     let all = json::to_bytes(&call.app.broker.capabilities(&call.caller, false).await?);
-    let read = move || serde_json::from_slice(&all).map_err(|error| Problem::new(Code::Unavailable, error.to_string()));
-    offload(usize::MAX, read).await.map(Json)
+    serde_json::from_slice(&all).map(Json).map_err(|error| Problem::new(Code::Unavailable, error.to_string()))
 }
 
 /// One, or an array of them.
@@ -230,7 +221,7 @@ async fn register(
     call.caller.require(&[Role::Admin])?;
     let nesting = call.app.limits.nesting;
     let read = |written: Value| Ok((written.is_array(), countersign_broker::descriptors(written)?));
-    let (is_array, all) = offload(bytes.len(), move || json::value(&bytes, nesting).and_then(read)).await?;
+    let (is_array, all) = json::value(&bytes, nesting).and_then(read)?;
     let mut registered = call.app.broker.register(&call.caller, all).await?;
     Ok(Created(registered.pop_if(|_| !is_array).map_or(OneOrMany::Many(registered), OneOrMany::One)))
 }

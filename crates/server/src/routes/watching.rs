@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use countersign_engine::{Briefing, DecisionTally, Overview};
+use countersign_engine::{Briefing, DecisionTally, Overview, Share};
 use countersign_gate::QueueEntry;
 use countersign_ledger::Filter;
 use countersign_protocol::{Problem, Timestamp, json};
@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use crate::http::{Api, Call, EventStream, Json, Operation, Output, Query, Response, offload};
+use crate::http::{Api, Call, EventStream, Json, Operation, Output, Query, Response};
 
 /// An overview is sent at least this often, so that silence means a lost connection.
 const PULSE: Duration = Duration::from_secs(1);
@@ -90,33 +90,14 @@ struct Queue {
     approvals: Vec<QueueEntry>,
 }
 
-/// JSON that was written where it held up no other connection.
-struct Written<T>(Response, std::marker::PhantomData<fn() -> T>);
-
-impl<T: Serialize + JsonSchema + Send + 'static> Written<T> {
-    async fn of(value: T) -> Result<Self, Problem> {
-        offload(usize::MAX, || Ok(Self(Json(value).into_response(), std::marker::PhantomData))).await
-    }
-}
-
-impl<T: Serialize + JsonSchema> Output for Written<T> {
-    fn into_response(self) -> Response {
-        self.0
-    }
-
-    fn describe(operation: &mut Operation) {
-        Json::<T>::describe(operation);
-    }
-}
-
-async fn queue(call: Call, Query(Length { limit }): Query<Length>) -> Result<Written<Queue>, Problem> {
+async fn queue(call: Call, Query(Length { limit }): Query<Length>) -> Result<Json<Queue>, Problem> {
     let limit = limit.unwrap_or(DEFAULT_QUEUE).min(MAX_QUEUE);
     let (total, approvals) = call.engine().read(&call.caller, move |gate, caller| gate.queue(caller, limit)).await?;
-    Written::of(Queue { total, approvals }).await
+    Ok(Json(Queue { total, approvals }))
 }
 
-async fn briefing(call: Call, (): ()) -> Result<Written<Briefing>, Problem> {
-    Written::of(call.engine().briefing(&call.caller, call.parameter()?).await?).await
+async fn briefing(call: Call, (): ()) -> Result<Json<Briefing>, Problem> {
+    call.engine().briefing(&call.caller, call.parameter()?).await.map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -157,15 +138,16 @@ async fn export(call: Call, (): ()) -> Result<JsonLines, Problem> {
 async fn lines(call: &Call, filter: Filter) -> Result<(Vec<u8>, Option<u64>), Problem> {
     let caller = call.app.authenticate(&call.head.headers)?;
     let page = call.engine().query(&caller, filter).await?;
-    offload(usize::MAX, move || {
-        let mut lines = Vec::new();
-        for event in &page.events {
-            lines.extend(json::to_bytes(event));
-            lines.push(b'\n');
-        }
-        Ok((lines, page.next))
-    })
-    .await
+    Share::own()
+        .compute(move || {
+            let mut lines = Vec::new();
+            for event in &page.events {
+                lines.extend(json::to_bytes(event));
+                lines.push(b'\n');
+            }
+            Ok((lines, page.next))
+        })
+        .await
 }
 
 impl Output for JsonLines {

@@ -10,6 +10,7 @@ use countersign_gate::{Effect, FaultCode};
 use countersign_protocol::sip::Endpoint;
 use http_body_util::BodyExt;
 use prost::Message;
+use prost_reflect::prost_types::{FileDescriptorProto, FileDescriptorSet};
 use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, SerializeOptions};
 use reqwest::Method;
 use reqwest::header::{HeaderMap, HeaderValue, TE};
@@ -17,7 +18,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::http::{Request, broken, refused};
-use super::{Call, Miss, max_reply_bytes};
+use super::{Call, LARGE_BYTES, Miss, max_reply_bytes};
 
 /// A server's types are asked for again after this long, since it may have been deployed anew.
 const TYPES_LAST: Duration = Duration::from_secs(60);
@@ -65,12 +66,13 @@ pub(super) async fn call(call: &Call<'_>) -> Result<Value, Miss> {
     let path = format!("{}/{}", method.parent_service().full_name(), method.name());
     let reply = exchange(call, &path, &input, max_reply_bytes(call.endpoint)).await?;
     let reply = reply.ok_or_else(|| failure("UNIMPLEMENTED"))?;
-    let unreadable =
-        |error: &dyn std::error::Error| Miss::unusable("its reply cannot be read").saying(error.to_string());
-    let output = DynamicMessage::decode(method.output(), reply.as_slice()).map_err(|error| unreadable(&error))?;
-    // A zero or a false is an answer too.
-    let options = SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false);
-    output.serialize_with_options(serde_json::value::Serializer, &options).map_err(|error| unreadable(&error))
+    let read = call.compute(reply.len() > LARGE_BYTES, move || {
+        let output = DynamicMessage::decode(method.output(), reply.as_slice()).map_err(|error| error.to_string())?;
+        // A zero or a false is an answer too.
+        let options = SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false);
+        output.serialize_with_options(serde_json::value::Serializer, &options).map_err(|error| error.to_string())
+    });
+    read.await?.map_err(|fault| Miss::unusable("its reply cannot be read").saying(fault))
 }
 
 async fn method(call: &Call<'_>) -> Result<MethodDescriptor, Miss> {
@@ -104,9 +106,19 @@ fn names(endpoint: &Endpoint) -> Option<(&str, &str)> {
 fn described(endpoint: &Endpoint) -> Option<Result<DescriptorPool, String>> {
     let bytes = BASE64_STANDARD.decode(endpoint.descriptor_set.as_ref()?.split_whitespace().collect::<String>());
     Some(bytes.map_err(|_| "it is not base64".to_owned()).and_then(|bytes| {
-        DescriptorPool::decode(bytes.as_slice())
-            .map_err(|error| format!("{error}; make it with protoc --include_imports"))
+        let files = FileDescriptorSet::decode(bytes.as_slice()).map_err(|error| error.to_string());
+        files
+            .and_then(|set| pool_of(set.file))
+            .map_err(|fault| format!("{fault}; make it with protoc --include_imports"))
     }))
+}
+
+fn pool_of(files: Vec<FileDescriptorProto>) -> Result<DescriptorPool, String> {
+    // The library panics on these.
+    if let Some(file) = files.iter().find(|file| !["", "proto2", "proto3"].contains(&file.syntax())) {
+        return Err(format!("{} uses Protobuf Editions, and only proto2 and proto3 can be read", file.name()));
+    }
+    DescriptorPool::from_file_descriptor_set(FileDescriptorSet { file: files }).map_err(|error| error.to_string())
 }
 
 fn unary(types: &DescriptorPool, (service, name): (&str, &str)) -> Result<MethodDescriptor, String> {

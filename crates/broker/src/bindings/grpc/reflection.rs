@@ -7,7 +7,7 @@ use prost::Message;
 use prost_reflect::DescriptorPool;
 use prost_reflect::prost_types::FileDescriptorProto;
 
-use super::{Call, Miss, exchange};
+use super::{Call, Miss, exchange, pool_of};
 
 /// The two have the same messages; many servers offer only the older.
 const SERVICES: [&str; 2] = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
@@ -46,8 +46,7 @@ pub(super) async fn types(call: &Call<'_>, service: &str) -> Result<DescriptorPo
         }
         let missing = files.values().flat_map(|file| &file.dependency).find(|name| !files.contains_key(*name));
         let Some(missing) = missing else {
-            let mut types = DescriptorPool::new();
-            return types.add_file_descriptor_protos(files.into_values()).map(|()| types).map_err(unreadable);
+            return pool_of(files.into_values().collect()).map_err(unreadable);
         };
         question = Question { file_by_filename: Some(missing.clone()), file_containing_symbol: None };
     }

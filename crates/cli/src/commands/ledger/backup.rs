@@ -83,13 +83,18 @@ pub(super) fn restore(Restore { file, kept }: Restore, context: &Context) -> Out
         return verify::conclude(&verification, context);
     }
     context.folder()?.create()?;
+    let has_had_gateway = context.folder()?.has_had_gateway();
     copy(&backup, &context.location()?).map_err(|error| match error {
         StoreError::Occupied(_) => Failure::CannotRun(format!("{error}; move it away, or restore somewhere else")),
         other => other.into(),
     })?;
     context.show(&Copied { file: &file, verification: &verification }, |_| {
         verify::show(&verification)?;
-        output::line("Restored. Revocations and stops that came after the backup are not in it: make them again.")
+        output::line(if has_had_gateway {
+            "Restored. If the ledger had come further, the gateway makes this folder's stops and revocations again, and defers until an admin acknowledges the loss."
+        } else {
+            "Restored. Revocations and stops that came after the backup are not in it: make them again."
+        })
     })
 }
 

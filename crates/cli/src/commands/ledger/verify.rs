@@ -65,7 +65,11 @@ pub(super) async fn run(Args { file, proof, kept, from }: Args, context: &Contex
             remotely(context, notes, &trusted().await?).await?
         }
         None if context.has_gateway() && notes.is_empty() && kept.key.is_none() => by_gateway(context, from).await?,
-        None => store(&super::local_ledger(context)?, from, notes, &trusted().await?)?,
+        None => {
+            let reader = super::local_ledger(context)?;
+            let lost = context.folder()?.lost_events(&reader).map_err(Failure::cannot_run)?;
+            store(&reader, from, notes, &trusted().await?)?.unless_broken(lost)
+        }
     };
     conclude(&verification, context)
 }

@@ -92,7 +92,7 @@ async fn a_person_inside_the_guard_halts_a_held_command() {
     rig.robot.publish("/person", json!({ "data": 0.5 }));
     rig.halts_because("inside the guard").await;
     rig.records("ACTION_ROLLEDBACK", "inside the guard").await;
-    client.was_told("the robot was halted").await;
+    while !client.next("status").await["msg"].as_str().unwrap().contains("the robot was halted") {}
 }
 
 #[tokio::test]

@@ -30,6 +30,8 @@ pub(super) struct Robot {
     frames: Arc<Mutex<Vec<Value>>>,
     /// What it publishes, 50 times a second, by topic.
     topics: Arc<Mutex<serde_json::Map<String, Value>>>,
+    /// What its services answer, by name. Any other gives back its arguments.
+    services: Arc<Mutex<serde_json::Map<String, Value>>>,
     hang_up: broadcast::Sender<()>,
 }
 
@@ -149,6 +151,12 @@ impl Rig {
         page["events"].as_array().unwrap().clone()
     }
 
+    /// Waits until an operator is shown a halt with these words as not confirmed, or with `false` is shown none.
+    pub(super) async fn doubts(&self, words: &str, is_shown: bool) {
+        let shown = async || get(&self.gateway.admin(), "/v1/estop").await["unconfirmed"].to_string();
+        eventually(words, async || shown().await.contains(words) == is_shown).await;
+    }
+
     /// Resolves the one approval that waits, and returns its id.
     pub(super) async fn resolve(&self, vote: Value) -> String {
         let pending = get(&self.gateway.admin(), "/v1/approvals/pending").await["approvals"].clone();
@@ -170,7 +178,10 @@ impl Robot {
     async fn start() -> (Self, String) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("ws://{}", listener.local_addr().unwrap());
-        let robot = Self { frames: Arc::default(), topics: Arc::default(), hang_up: broadcast::Sender::new(1) };
+        let (frames, topics, services) = Default::default();
+        let robot = Self { frames, topics, services, hang_up: broadcast::Sender::new(1) };
+        robot.serves("/rosapi/publishers", json!({ "publishers": ["/rover"] }));
+        robot.serves("/navigate_to_pose/_action/cancel_goal", json!({ "return_code": 0, "goals_canceling": [] }));
         robot.publish("/odom", odometry("map", 0.0, 0.0));
         robot.publish("/person", json!({ "data": 20 }));
         let serving = robot.clone();
@@ -187,7 +198,7 @@ impl Robot {
         (robot, url)
     }
 
-    /// Goals run until they are cancelled, but for one whose id is `quick`.
+    /// Goals run until they are cancelled, but for one whose id is `quick`, and one whose id is `stubborn`.
     async fn serve(self, stream: TcpStream) -> Option<()> {
         stream.set_nodelay(true).ok()?;
         let (mut socket, mut hang_up) = (tokio_tungstenite::accept_async(stream).await.ok()?, self.hang_up.subscribe());
@@ -209,7 +220,8 @@ impl Robot {
                     match frame["op"].as_str().unwrap() {
                         "subscribe" => subscribed.push(frame["topic"].clone()),
                         "unsubscribe" => subscribed.retain(|topic| *topic != frame["topic"]),
-                        "call_service" => replies.push(json!({ "op": "service_response", "id": id, "result": true, "values": frame["args"] })),
+                                                "call_service" => replies.push(json!({ "op": "service_response", "id": id, "result": true, "values": self.answer(&frame) })),
+                        "send_action_goal" if id == "stubborn" => {}
                         "send_action_goal" if id == "quick" => replies.push(result(4)),
                         "send_action_goal" => goals.push(id.clone()),
                         "cancel_action_goal" => replies.extend(goals.extract_if(.., |goal| goal == id).map(|_| result(5))),
@@ -227,6 +239,14 @@ impl Robot {
     /// Null makes the topic fall silent.
     pub(super) fn publish(&self, topic: &str, message: Value) {
         self.topics.lock().unwrap().insert(topic.into(), message);
+    }
+
+    pub(super) fn serves(&self, service: &str, values: Value) {
+        self.services.lock().unwrap().insert(service.into(), values);
+    }
+
+    fn answer(&self, call: &Value) -> Value {
+        self.services.lock().unwrap().get(call["service"].as_str().unwrap()).unwrap_or(&call["args"]).clone()
     }
 
     pub(super) fn hang_up(&self) {
@@ -288,9 +308,9 @@ impl Client {
         }
     }
 
-    /// Requires that the last operation was refused with these words.
+    /// Requires that an operation since the last look was refused with these words.
     pub(super) async fn was_told(&mut self, words: &str) {
         let refusals = self.refusals().await;
-        assert!(refusals.last().is_some_and(|last| last.contains(words)), "{words}: {refusals:?}");
+        assert!(refusals.iter().any(|refusal| refusal.contains(words)), "{words}: {refusals:?}");
     }
 }

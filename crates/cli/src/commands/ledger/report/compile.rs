@@ -45,10 +45,21 @@ pub(super) struct Compiler {
     /// By approval id.
     actions: HashMap<String, Action>,
     grants: HashMap<String, Grant>,
+    /// The stops that hold, by id.
+    stops: HashMap<String, Latched>,
     /// The approvals of allowed actions, by their decisions.
     approved: HashMap<u64, String>,
     /// By agent: how many requests were allowed, and in blocks of 64 a bit for each whose effect is not known.
     unknown: BTreeMap<String, (u64, BTreeMap<u64, u64>)>,
+}
+
+/// A stop that a clear can name.
+struct Latched {
+    /// Whom it covers, and who made it and why.
+    scope: [Value; 2],
+    grounds: [Value; 2],
+    /// The stops that end with it: itself, and those that it stands for.
+    ends: Vec<String>,
 }
 
 /// What is read of the events that come at full rate.
@@ -69,8 +80,8 @@ struct Event<'a> {
 impl Compiler {
     pub(super) fn new(during: During) -> Self {
         let report = Report { since: during.since, until: during.until, ..Report::default() };
-        let (policy, lineages, actions, grants, approved, unknown) = Default::default();
-        Self { during, report, policy, lineages, actions, grants, approved, unknown }
+        let (policy, lineages, actions, grants, stops, approved, unknown) = Default::default();
+        Self { during, report, policy, lineages, actions, grants, stops, approved, unknown }
     }
 
     /// Takes the next event, from before, in or after the period.
@@ -219,6 +230,7 @@ impl Compiler {
                 self.lineages.insert(event.header.token_ref.into(), lineage);
             }
             ESTOP_TRIGGERED if event.member("/stop/endedToken").is_null() => {
+                self.latch(event);
                 let agent = event.texts("/stop/agentDID").pop();
                 let is_under =
                     |token: &str, agent: &String| self.lineages.get(token).is_some_and(|line| line.contains(agent));
@@ -232,19 +244,28 @@ impl Compiler {
                 self.grants.values_mut().filter(|grant| revoked.contains(&grant.token_id)).for_each(end);
             }
             ESTOP_CLEARED => {
-                // A stop that repeats one in force ends with it, though only the first is named.
-                let stops = &mut self.report.stops;
-                let ids = event.texts("/stops");
-                let targets: Vec<_> = stops
-                    .iter()
-                    .filter(|stop| ids.contains(&stop.stop_id))
-                    .map(|stop| stop.agent_did.clone())
-                    .collect();
-                for stop in stops.iter_mut().filter(|stop| targets.contains(&stop.agent_did)) {
+                let lifted = event.texts("/stops").into_iter().filter_map(|id| self.stops.remove(&id));
+                let ended: BTreeSet<_> = lifted.flat_map(|latched| latched.ends).collect();
+                for stop in self.report.stops.iter_mut().filter(|stop| ended.contains(&stop.stop_id)) {
                     stop.cleared.get_or_insert_with(|| event.stamp("/by"));
                 }
             }
             _ => {}
+        }
+    }
+
+    /// A stop takes the place of one that says the same. One that is not `separate` ends with any on the same tokens.
+    fn latch(&mut self, event: &Event) {
+        let (id, members) =
+            (event.text("/stop/stopId"), |paths: [&str; 2]| paths.map(|path| event.member(path).clone()));
+        let (scope, grounds) = (members(["/stop/agentDID", "/stop/lineage"]), members(["/stop/by", "/stop/reason"]));
+        match self.stops.values_mut().find(|other| other.scope == scope) {
+            Some(other) if *event.member("/separate") != true => other.ends.push(id),
+            _ => {
+                let repeated = self.stops.extract_if(|_, other| (&other.scope, &other.grounds) == (&scope, &grounds));
+                let ends = repeated.flat_map(|(_, other)| other.ends).chain([id.clone()]).collect();
+                self.stops.insert(id, Latched { scope, grounds, ends });
+            }
         }
     }
 

@@ -1,0 +1,115 @@
+//! `countersign estop`.
+
+mod stop;
+
+use std::io::{self, IsTerminal};
+
+use countersign_engine::{Cleared, StopStatus};
+use countersign_gate::{ClearRequest, Stop, StopRequest, Unconfirmed};
+use countersign_protocol::{Did, Id};
+
+use crate::context::{Context, agent};
+use crate::failure::{Answer, Failure, Outcome};
+use crate::output;
+use crate::proof::Prover;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Only this agent and its descendants
+    #[arg(long, global = true, value_parser = agent)]
+    agent: Option<Did>,
+    /// Why, for the record
+    #[arg(long, global = true)]
+    reason: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Clear the stops on everything, with --agent those on one agent, or with --stop those named
+    Clear(Clear),
+    /// Show the stops that hold, and the halts that are not confirmed
+    Status,
+}
+
+#[derive(clap::Args)]
+struct Clear {
+    /// A stop's id, from `countersign estop status`
+    #[arg(long, value_name = "ID")]
+    stop: Vec<Id>,
+    #[command(flatten)]
+    prover: Prover,
+}
+
+pub(crate) async fn run(Args { command, agent, reason }: Args, context: &Context) -> Outcome {
+    match command {
+        None => stop::run(StopRequest { reason, agent_did: agent }, context).await,
+        Some(Command::Clear(args)) => clear(args, agent, reason, context).await,
+        Some(Command::Status) => context.show(&context.gateway()?.get("/v1/estop").await?, show_status),
+    }
+}
+
+/// It names the stops that it has shown, so one that comes meanwhile stays.
+async fn clear(
+    Clear { stop, prover }: Clear,
+    agent: Option<Did>,
+    reason: Option<String>,
+    context: &Context,
+) -> Outcome {
+    let gateway = context.gateway()?;
+    let before: StopStatus = gateway.get("/v1/estop").await?;
+    let is_meant = |one: &&Stop| if stop.is_empty() { one.agent_did == agent } else { stop.contains(&one.stop_id) };
+    let stop_ids: Vec<_> = before.stops.iter().filter(is_meant).map(|one| one.stop_id).collect();
+    if !context.json && !stop_ids.is_empty() {
+        show_status(&before)?;
+        let needs_a_look = (stop.is_empty() && stop_ids.len() > 1) || !before.unconfirmed.is_empty();
+        if needs_a_look && io::stdin().is_terminal() && !agrees(stop_ids.len())? {
+            output::line("Nothing was cleared. Name single stops with --stop.")?;
+            return Ok(Answer::No);
+        }
+    }
+    let request = ClearRequest { reason, stop_ids: Some(stop_ids), agent_did: agent };
+    let cleared = prover.guarded(&gateway, async |gateway| gateway.post("/v1/estop/clear", &request).await).await?;
+    context.show(&cleared, |Cleared { cleared, remaining }| {
+        output::line(if *cleared > 0 { "Cleared." } else { "There was no such stop." })?;
+        if remaining.stopped {
+            output::line("These still hold; clear one with --agent or --stop:")?;
+            show_stops(&remaining.stops)?;
+        }
+        Ok(())
+    })
+}
+
+fn agrees(stops: usize) -> Result<bool, Failure> {
+    output::note(format_args!("Is it safe to clear {stops} of these? [y/N]"));
+    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
+fn show_status(status: &StopStatus) -> Result<(), Failure> {
+    show_stops(&status.stops)?;
+    show_unconfirmed(&status.unconfirmed)
+}
+
+fn show_stops(stops: &[Stop]) -> Result<(), Failure> {
+    let rows = stops.iter().map(|stop| {
+        [
+            stop.agent_did.as_ref().map_or("everything".into(), Did::to_string),
+            output::relative(stop.at),
+            stop.by.to_string(),
+            stop.stop_id.to_string(),
+            stop.reason.clone(),
+        ]
+    });
+    output::table(["STOPPED", "WHEN", "BY", "ID", "REASON"], rows, "No stop holds.")
+}
+
+fn show_unconfirmed(halts: &[Unconfirmed]) -> Result<(), Failure> {
+    if halts.is_empty() {
+        return Ok(());
+    }
+    output::line("Not confirmed: these were told to halt, and may still be moving.")?;
+    let rows = halts.iter().map(|halt| [halt.agent_did.to_string(), output::relative(halt.since), halt.what.clone()]);
+    output::table(["AGENT", "TOLD", "WHAT"], rows, "")
+}
