@@ -85,3 +85,13 @@ def test_a_server_without_reflection_takes_a_descriptor_set(desk, generated):
         assert "no method" in desk.gateway.run(*add, f"{COUNT}s", "--descriptor-set", generated / "stock.pb").stderr
         assert desk.gateway.run(*add, COUNT, "--descriptor-set", generated / "stock.pb").returncode == 0
         assert content(desk.send("count", {"item_name": "tea"}))["on_hand"] == 0
+
+
+def test_protobuf_editions_are_refused_by_name(desk, tmp_path):
+    proto = 'edition = "2023"; package new; message Empty {} service Stock { rpc Count(Empty) returns (Empty); }'
+    (tmp_path / "new.proto").write_text(proto)
+    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--descriptor_set_out=new.pb", "new.proto"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    add = ["capability", "add", "count", "--class", "read", "--grpc", "http://127.0.0.1:9", "--method"]
+    assert "Editions" in desk.gateway.run(*add, "new.Stock/Count", "--descriptor-set", tmp_path / "new.pb").stderr
+    assert desk.gateway.run("capability", "list").returncode == 0

@@ -39,6 +39,36 @@ test("a stop needs no passphrase, but clearing it does", async (t) => {
   assert.ok(!(await isStopped(gateway)));
 });
 
+test("a stop that comes while the dialog is open is not cleared, and every stop is shown", async (t) => {
+  const gateway = await Gateway.start(t);
+  await gateway.call("/v1/estop", { reason: "smoke" });
+  const page = await gateway.open();
+  await press(page, "Clear…");
+  await gateway.call("/v1/estop", { reason: "a child in the cell" });
+  await press(page, "Clear the stop");
+  await see(page, "Another stop still holds");
+  await see(page, "a child in the cell");
+
+  await gateway.call("/v1/estop", { reason: "flood" });
+  await see(page, "2 stops hold");
+  await press(page, "Clear…");
+  assert.match(await dialog(page).innerText(), /a child in the cell[^]*flood/);
+});
+
+test("a halt that is not confirmed is shown, and nothing says that everything has stopped", async (t) => {
+  const gateway = await Gateway.start(t);
+  const [agent, page] = [await gateway.agent("arm"), await gateway.open()];
+  const report = (confirmed) => gateway.call("/v1/halts", { what: "<b>the gripper</b>", confirmed }, agent.credential);
+  await report(false);
+  await press(page, "Stop all");
+  await see(page, "EVERYTHING IS TOLD TO STOP");
+  await see(page, "NOT CONFIRMED");
+  await press(page, "Clear…");
+  await see(page, "<b>the gripper</b>");
+  await report(true);
+  await see(page, "EVERYTHING IS STOPPED");
+});
+
 test("a lost connection shows, a stop pressed meanwhile is not lost, and a restart needs no new sign-in", async (t) => {
   const gateway = await Gateway.start(t, ASKS);
   const agent = await gateway.agent("coder");

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from checks.lifecycle.adapters import ADAPTERS, BareHttp
+from checks.lifecycle.adapters import ADAPTERS, BareHttp, Rosbridge
 from checks.lifecycle.agents import halts
 from checks.lifecycle.scene import WORKER, Overtaken, eventually
 
@@ -157,7 +157,8 @@ def test_a_restart_halts_motion(stage, adapter, how):
     scene.ends()
 
 
-@scenario(OUTSIDE)
+# A ROS bridge that loses the gateway halts the whole robot.
+@scenario([adapter for adapter in OUTSIDE if adapter is not Rosbridge])
 def test_other_work_goes_on_through_quick_restarts_and_still_hears_a_stop(stage, adapter):
     scene = stage(adapter, physical=False).begin()
     scene.restart(signal.SIGTERM)

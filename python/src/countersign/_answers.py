@@ -86,3 +86,10 @@ class Problem(CountersignError):
 
 class Unreachable(CountersignError):
     """No answer came from a gateway."""
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same call may succeed in a moment."""
+    return isinstance(error, Unreachable) or (
+        isinstance(error, Problem) and error.code in ("unavailable", "too_many", "superseded")
+    )

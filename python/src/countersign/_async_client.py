@@ -6,13 +6,14 @@ import inspect
 import math
 import ssl
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, Unpack, cast
 
 from . import _plans
 from ._answers import CountersignError, Decision, Halted, Refused
 from ._arguments import Arguments
-from ._http import Call, Gateway, Streams
+from ._halts import Halts
+from ._http import Call, Gateway, Sockets, Streams
 from ._plans import Attempt, Details, Members, Plan
 
 P = ParamSpec("P")
@@ -34,7 +35,8 @@ class AsyncClient:
         timeout: float = 30,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._streams = Streams(Gateway(url, credential, tls, timeout))
+        gateway = Gateway(url, credential, tls, timeout)
+        self._streams, self._halts = Streams(gateway), Halts(Sockets(gateway))
         self._timeout = timeout
         # The event loop keeps only weak references to tasks.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -95,7 +97,20 @@ class AsyncClient:
 
     async def halted(self, decision: Decision, seconds: float = 0) -> str | None:
         """As `Client.halted`."""
-        return await self._run(_plans.halted(decision, seconds))
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            # The loop may have closed.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(woken.set)
+
+        with self._halts.watch(decision, seconds, wake) as watch:
+            while pause := watch.pause():
+                timer = loop.call_later(pause, woken.set)
+                await woken.wait()
+                timer.cancel()
+                woken.clear()
+            return watch.reason
 
     async def report(self, decision: Decision, *, failure: str | None = None, result: Any = None) -> str:
         """As `Client.report`."""
@@ -113,6 +128,7 @@ class AsyncClient:
         """Lets the last outcomes be reported, and closes the idle connections."""
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._streams.close()
+        self._halts.close()
         await asyncio.sleep(0)
 
     async def __aenter__(self) -> Self:
@@ -137,7 +153,7 @@ class AsyncClient:
 
     @asynccontextmanager
     async def _watched(self, tool: str, decision: Decision) -> AsyncIterator[None]:
-        """Cancels the block when its request is stopped, revoked or out of time."""
+        """Cancels the block when its action must halt."""
         scope, reason = asyncio.timeout(None), None
 
         async def watch() -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import ssl
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +12,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
 from . import _plans
 from ._answers import CountersignError, Decision, Refused
 from ._arguments import Arguments
+from ._halts import Halts
 from ._http import Call, Gateway, Sockets
 from ._plans import Attempt, Details, Members, Plan
 
@@ -34,6 +36,7 @@ class Client:
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self._sockets = Sockets(Gateway(url, credential, tls, timeout))
+        self._halts = Halts(self._sockets)
         self._timeout = timeout
 
     def guard(
@@ -99,7 +102,12 @@ class Client:
 
     def halted(self, decision: Decision, seconds: float = 0) -> str | None:
         """Why an allowed action must end now, if it must. It watches for `seconds`."""
-        return self._run(_plans.halted(decision, seconds))
+        woken = threading.Event()
+        with self._halts.watch(decision, seconds, woken.set) as watch:
+            while pause := watch.pause():
+                woken.wait(pause)
+                woken.clear()
+            return watch.reason
 
     def report(self, decision: Decision, *, failure: str | None = None, result: Any = None) -> str:
         """Records that an allowed action completed, or how it failed. Returns the request's state."""
@@ -115,7 +123,7 @@ class Client:
 
     def close(self) -> None:
         """Closes the idle connections."""
-        self._sockets.close()
+        self._halts.close()
 
     def __enter__(self) -> Self:
         return self

@@ -10,9 +10,10 @@ import ssl
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httptools
 
@@ -35,6 +36,10 @@ class Call:
     body: bytes = b""
     held: float = 0
     """The seconds for which the gateway was asked to hold its reply."""
+
+
+def request_path(request_id: str) -> str:
+    return f"/v1/requests/{quote(request_id, safe='')}"
 
 
 class Gateway:
@@ -106,6 +111,14 @@ class _Reply:
     def on_message_complete(self) -> None:
         self.is_whole, self.keeps_alive = True, self._parser.should_keep_alive()
 
+    def take_events(self) -> list[Any]:
+        """The whole events that have come, if this is a stream of them."""
+        if self._parser.get_status_code() != 200:
+            return []
+        *events, rest = b"".join(self._chunks).split(b"\n\n")
+        self._chunks = [rest]
+        return [json.loads(event.removeprefix(b"data:")) for event in events if event.startswith(b"data:")]
+
     def value(self) -> Any:
         status, body = self._parser.get_status_code(), b"".join(self._chunks)
         try:
@@ -169,6 +182,21 @@ class Sockets(_Pool[socket.socket]):
                 self._fail_unless_stale(error, kept is not None, reply)
             finally:
                 self._release(connection, owner, reply)
+
+    def events(self, call: Call, silence: float) -> Iterator[Any]:
+        """A stream's events. It ends only with an error, such as that nothing has come for `silence` seconds."""
+        reply = _Reply()
+        try:
+            with self._connect() as connection:
+                connection.sendall(self._gateway.frame(call))
+                while not reply.is_whole:
+                    reply.feed(connection.recv(CHUNK_BYTES))
+                    connection.settimeout(silence)
+                    yield from reply.take_events()
+            reply.value()
+            reply.feed(b"")
+        except _FAULTS as error:
+            raise self._gateway.unreachable(error) from error
 
     def _connect(self) -> socket.socket:
         gateway = self._gateway

@@ -8,13 +8,12 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Call, request_pathable, Generator, Mapping
 from typing import Any, TypeAlias, TypedDict, TypeVar
-from urllib.parse import quote
 
-from ._answers import CountersignError, Decision, Problem, Refused, Unreachable
+from ._answers import CountersignError, Decision, Problem, Refused, Unreachable, is_passing
 from ._arguments import encode
-from ._http import Call
+from ._http import Call, request_path
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[Call | float, Any, T]
@@ -61,10 +60,6 @@ def _ask(path: str, action: bytes, request_id: str, details: Details) -> Plan[De
     return Decision.read((yield Call("POST", path, b'{"requestedAction":%s,%s' % (action, rest[1:]))))
 
 
-def _path(request_id: str) -> str:
-    return f"/v1/requests/{quote(request_id, safe='')}"
-
-
 def wait(decision: Decision, seconds: float | None, outage: float) -> Plan[Decision]:
     """A request that waits outlasts a restart of the gateway, so this does too, for `outage` seconds."""
     deadline, failing_since = time.monotonic() + (math.inf if seconds is None else seconds), math.inf
@@ -72,13 +67,12 @@ def wait(decision: Decision, seconds: float | None, outage: float) -> Plan[Decis
     while decision.verdict == "ESCALATE":
         held = max(0.0, min(POLL_SECONDS, deadline - time.monotonic()))
         try:
-            status = yield Call("GET", f"{_path(decision.request_id)}?wait={held:.3f}", held=held)
+            status = yield Call("GET", f"{request_path(decision.request_id)}?wait={held:.3f}", held=held)
             decision, failing_since = Decision.read({**status["decision"], "repeat": is_repeat}), math.inf
         except (Unreachable, Problem) as error:
             now = time.monotonic()
             failing_since = min(failing_since, now)
-            is_final = isinstance(error, Problem) and error.code not in ("unavailable", "too_many")
-            if is_final or now >= min(deadline, failing_since + outage):
+            if not is_passing(error) or now >= min(deadline, failing_since + outage):
                 raise
             yield RETRY_SECONDS
         if time.monotonic() >= deadline:
@@ -86,28 +80,13 @@ def wait(decision: Decision, seconds: float | None, outage: float) -> Plan[Decis
     return decision
 
 
-def halted(decision: Decision, seconds: float) -> Plan[str | None]:
-    """Goes by the request's state: its decision turns to BLOCK after a minute, even while it may go on running."""
-    deadline, query, held = time.monotonic() + seconds, "", 0.0
-    while True:
-        try:
-            status = yield Call("GET", _path(decision.request_id) + query, held=held)
-        except CountersignError as error:
-            return f"a stop could not be heard: {error}"
-        if status["state"] not in ("OBSERVING", "ACTING"):
-            return Decision.read(status["decision"]).reason
-        if (held := min(POLL_SECONDS, deadline - time.monotonic())) <= 0:
-            return None
-        query = f"?while={status['state']}&wait={held:.3f}"
-
-
 def report(request_id: str, failure: str | None, result: Any) -> Plan[str]:
     outcome = {"status": "completed" if failure is None else "failed", "message": failure, "result": result}
-    return str((yield Call("POST", f"{_path(request_id)}/outcome", encode(outcome)))["state"])
+    return str((yield Call("POST", f"{request_path(request_id)}/outcome", encode(outcome)))["state"])
 
 
 def cancel(request_id: str) -> Plan[str]:
-    return str((yield Call("POST", f"{_path(request_id)}/cancel"))["state"])
+    return str((yield Call("POST", f"{request_path(request_id)}/cancel"))["state"])
 
 
 class Attempt:
@@ -122,6 +101,7 @@ class Attempt:
         self._parameters, self._details, self._wait, self._record = parameters, details, wait, record
         # The request that the gateway may be holding open.
         self._open: str | None = None
+        self._may_move = False
 
     def authorise(self, patience: float) -> Plan[Decision]:
         """Returns only with an ALLOW. `patience` bounds the time spent on DEFERs, and on an outage."""
@@ -142,6 +122,7 @@ class Attempt:
             self._open = None
         if not decision.allowed:
             raise Refused(self.tool, decision)
+        self._may_move = bool(decision.raw.get("physical"))
         if action != _action(self.tool, self._parameters, self._details):
             raise CountersignError(f"{self.tool} was not run: its arguments changed after the gate had seen them")
         self.has_begun = True
@@ -154,6 +135,9 @@ class Attempt:
         try:
             if not self.has_begun:
                 yield from cancel(self._open)
+                # Without an outcome, operators would be told that it may still be moving.
+                if self._may_move:
+                    yield from report(self._open, "it was never started", None)
             elif error is not None:
                 yield from report(self._open, type(error).__name__ + (f": {error}" if self._record else ""), None)
             else:
