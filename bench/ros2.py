@@ -62,13 +62,13 @@ def websocket(url: str, rover: Rover) -> Iterator[Wire]:
 
 
 def dds(agent_domain: int, robot_domain: int) -> Wire:
-    writer, inbox = (
-        idl.Node(agent_domain).writer("rt/cmd_vel", idl.Twist),
-        idl.Node(robot_domain).inbox("rt/cmd_vel", idl.Twist),
-    )
+    writer, robot = idl.Node(agent_domain).writer("rt/cmd_vel", idl.Twist), idl.Node(robot_domain)
+    inbox = robot.inbox("rt/cmd_vel", idl.Twist)
     wire = Wire(lambda speed: writer.write(idl.twist(speed)), [])
 
     def listen() -> None:
+        # Without a subscriber to the e-stop, motion is deferred.
+        _estop = robot.inbox("rt/estop", idl.Bool)
         for sample in inbox.reader.take_iter():
             if isinstance(sample, idl.Twist):
                 wire.arrived.append((time.perf_counter(), sample.linear.x, 0, 0))

@@ -24,6 +24,7 @@ class Site:
         self.agent, self.robot = Node(self.domain), Node(self.domain + 1)
         self.x, self.running = 0.0, True
         self.status = self.agent.inbox("rt/countersign/status", idl.String)
+        self.estop = self.robot.inbox("rt/estop", idl.Bool)
         self.tf = self.robot.writer("rt/tf_static", idl.Transforms, LATCHED)
         self.tf.write(idl.Transforms([idl.Link(Header(NOW, "map"), "odom", pose(1))]))
         threading.Thread(target=self.publish_odometry, daemon=True).start()
@@ -61,7 +62,7 @@ def site():
 
 
 def test_only_permitted_velocities_cross_and_each_halt_reaches_the_robot(gateway, site):
-    wheels, estop = site.robot.inbox("rt/cmd_vel", idl.Twist), site.robot.inbox("rt/estop", idl.Bool)
+    wheels, estop = site.robot.inbox("rt/cmd_vel", idl.Twist), site.estop
     stamped = site.robot.inbox("rt/base/cmd_vel", idl.TwistStamped, SENSOR)
     secret, chatter = site.robot.inbox("rt/secret_vel", idl.Twist), site.robot.inbox("rt/chatter", idl.String)
     button = site.robot.writer("rt/button", idl.Bool)

@@ -8,7 +8,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Call, request_pathable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from ._answers import CountersignError, Decision, Problem, Refused, Unreachable, is_passing
