@@ -64,7 +64,7 @@ export const isStopping = () => unheard > 0;
 
 function draw() {
   const [state, headline, detail] = standing();
-    const { stops = [], unconfirmed = [] } = (live.connection === "connected" && live.overview) || {};
+  const { stops = [], unconfirmed = [] } = (live.connection === "connected" && live.overview) || {};
   const [canClear, hasMore] = [stops.length > 0 && holds("approver"), stops.length > 1 || unconfirmed.length > 0];
   const next = JSON.stringify([state, headline, detail, canClear, hasMore]);
   if (next === shown) return;
@@ -81,8 +81,10 @@ function standing() {
   if (connection === "lost")
     return ["lost", "Connection lost. Reconnecting…", "This page is stale, and cannot stop anything."];
   if (!overview) return ["connecting", "Connecting…", ""];
-    const { stops, unconfirmed } = overview;
-  const doubt = unconfirmed.length ? `NOT CONFIRMED: ${count(unconfirmed.length, "halt")}. It may still be moving.` : "";
+  const { stops, unconfirmed } = overview;
+  const doubt = unconfirmed.length
+    ? `NOT CONFIRMED: ${count(unconfirmed.length, "halt")}. It may still be moving.`
+    : "";
   const fault = [doubt, trouble(overview)].filter(Boolean).join(" ");
   const total = stops.find(({ agentDID }) => !agentDID);
   if (total) {

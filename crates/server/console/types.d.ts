@@ -49,7 +49,7 @@ interface Stop {
 interface Overview {
   now: string;
   events: number;
-    stops: Stop[];
+  stops: Stop[];
   unconfirmed: Unconfirmed[];
 
   waiting: number;

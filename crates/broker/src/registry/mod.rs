@@ -21,6 +21,16 @@ use crate::bindings::{Cache, credentials, template};
 use crate::broker::to_its_end;
 use crate::{Broker, store};
 
+/// A large registration is recorded in parts of about this size, so that a stop or a decision waits for one at most.
+const PART_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+struct Part {
+    registered: Vec<Arc<Registered>>,
+    secrets: Vec<Sealed>,
+    bytes: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct Registry {
     pub(crate) index: RwLock<Index>,
@@ -110,24 +120,42 @@ impl Entry {
 }
 
 impl Broker {
-    /// Registers capabilities, all or none, each in place of any other with its id.
+    /// Registers capabilities, each in place of any other with its id. If one is invalid, none is registered.
     pub async fn register(&self, caller: &Arc<Caller>, all: Vec<Capability>) -> Result<Vec<Descriptor>, Problem> {
         caller.require(&[Role::Admin])?;
         let (broker, caller) = (self.clone(), caller.clone());
         to_its_end(async move {
             let own = broker.clone();
-            let (all, secrets) = Share::heavy(&caller).compute(move || own.for_the_ledger(all)).await?;
-            let (_alone, own) = (broker.registry.changing.lock().await, all.clone());
-            let written =
-                broker.engine.write_keeping(&caller, secrets, move |gate, caller| gate.register(caller, &own));
-            let places = written.await?;
-            let entries: Vec<_> = Share::heavy(&caller)
-                .compute(|| Ok(places.into_iter().zip(all).map(|(place, new)| Entry::new(place, new)).collect()))
-                .await?;
-            entries.iter().for_each(|entry| broker.registry.index.write().insert(entry.clone()));
-            Ok(entries.iter().map(|entry| Descriptor::of(entry.capability())).collect())
+            let parts = Share::heavy(&caller).compute(move || own.for_the_ledger(all)).await?;
+            let (_alone, mut descriptors) = (broker.registry.changing.lock().await, Vec::new());
+            for part in parts {
+                let done = descriptors.len();
+                descriptors.extend(broker.register_part(&caller, part).await.map_err(|mut problem| {
+                    if done > 0 {
+                        problem.detail += &format!("; the first {done} are registered, and sending all again is safe");
+                    }
+                    problem
+                })?);
+            }
+            Ok(descriptors)
         })
         .await
+    }
+
+    async fn register_part(
+        &self,
+        caller: &Arc<Caller>,
+        Part { registered, secrets, .. }: Part,
+    ) -> Result<Vec<Descriptor>, Problem> {
+        let (broker, own) = (self.clone(), registered.clone());
+        let places =
+            self.engine.write_keeping(caller, secrets, move |gate, caller| gate.register(caller, &own)).await?;
+        let list = move |(place, new)| {
+            let entry = Entry::new(place, new);
+            broker.registry.index.write().insert(entry.clone());
+            Descriptor::of(entry.capability())
+        };
+        Share::heavy(caller).compute(|| Ok(places.into_iter().zip(registered).map(list).collect())).await
     }
 
     /// Removes a capability.
@@ -191,8 +219,8 @@ impl Broker {
     }
 
     /// Checks descriptors, and parts each from its credentials.
-    fn for_the_ledger(&self, all: Vec<Capability>) -> Result<(Vec<Arc<Registered>>, Vec<Sealed>), Problem> {
-        let (mut registered, mut secrets, mut ids) = (Vec::new(), Vec::new(), foldhash::HashSet::default());
+    fn for_the_ledger(&self, all: Vec<Capability>) -> Result<Vec<Part>, Problem> {
+        let (mut parts, mut part, mut ids) = (Vec::new(), Part::default(), foldhash::HashSet::default());
         for mut capability in all {
             let id = capability.capability_id.clone();
             let of_this = |problem: Problem| Problem { detail: format!("`{id}`: {}", problem.detail), ..problem };
@@ -200,14 +228,22 @@ impl Broker {
                 return Err(of_this(Problem::invalid("capability_id", "two descriptors have it")));
             }
             check::complete(self, &mut capability).map_err(of_this)?;
-            let (definition, whole) =
-                (self.engine.keyed_hash(&cbor::encode(&capability)), capability.endpoints.clone());
+            let (encoded, whole) = (cbor::encode(&capability), capability.endpoints.clone());
             capability.endpoints.values_mut().for_each(credentials::remove);
-            let new = Registered { sealed: capability.endpoints != whole, capability, definition };
-            secrets.extend(new.sealed.then(|| store::seal(&self.engine, new.secret(), &whole)).transpose()?);
-            registered.push(Arc::new(new));
+            let new = Registered {
+                sealed: capability.endpoints != whole,
+                capability,
+                definition: self.engine.keyed_hash(&encoded),
+            };
+            if part.bytes >= PART_BYTES {
+                parts.push(std::mem::take(&mut part));
+            }
+            part.secrets.extend(new.sealed.then(|| store::seal(&self.engine, new.secret(), &whole)).transpose()?);
+            part.registered.push(Arc::new(new));
+            part.bytes += encoded.len();
         }
-        Ok((registered, secrets))
+        parts.push(part);
+        Ok(parts)
     }
 }
 
