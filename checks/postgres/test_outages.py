@@ -71,7 +71,7 @@ def test_an_intent_that_was_accepted_unbeknown_to_its_gateway_runs_once(site, re
 def test_a_database_that_has_gone_back_in_time_is_noticed(tmp_path, witness):
     with Cluster() as cluster, Site(cluster, tmp_path, None, ["--takeover-after", "1s"]) as site:
         (node,) = site.start(1)
-        credential, token_id = issue(node)
+        (credential, token_id), (other, _) = issue(node), issue(node)
         cluster.stop()
         backup = shutil.copytree(cluster.data, cluster.folder / "backup")
         cluster.start()
@@ -87,7 +87,8 @@ def test_a_database_that_has_gone_back_in_time_is_noticed(tmp_path, witness):
         if witness != "the writer":
             node.start()
         eventually(lambda: all(each.health()["status"] == "ledger_broken" for each in site.nodes))
-        assert rule(site.nodes[-1].client(credential).ask("read"))[0] == "DEFER"
+        assert rule(site.nodes[-1].client(other).ask("read"))[0] == "DEFER"
+        assert rule(site.nodes[-1].client(credential).ask("read")) == ("BLOCK", "token_revoked")
         assert "gone back in time" in site.events("AUDIT_CHAIN_VERIFIED")[0]["detail"]["reason"]
         assert node.run("ledger", "acknowledge", "--reason", "restored on purpose").returncode == 0
         site.settled()

@@ -7,7 +7,7 @@ use countersign_protocol::{Period, Timestamp, text};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-const MAX_PER_TREE: usize = 64;
+const MAX_PER_TREE: usize = 256;
 const MAX_BYTES: usize = 512;
 
 /// A report that is not repeated is shown this long, and in any case while a stop covers its token.

@@ -35,6 +35,13 @@ impl Safeguards {
         lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()
     }
 
+    /// Whether the file is there, and has only lines that can be read, but for a last one that was cut.
+    pub(crate) fn is_whole(&self) -> bool {
+        let saved = std::fs::read(&self.path).unwrap_or_default();
+        let is_read = |line: &[u8]| !line.ends_with(b"\n") || serde_json::from_slice::<Safeguard>(line).is_ok();
+        saved.strip_prefix(HEADER).is_some_and(|rest| rest.split_inclusive(|&byte| byte == b'\n').all(is_read))
+    }
+
     /// Replaces the stops and revocations by those of a gate that lacks none of them.
     pub(crate) fn renew_from(&mut self, gate: &Gate) {
         let known = self.read();

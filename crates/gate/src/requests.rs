@@ -391,9 +391,11 @@ impl Gate {
             id,
             Memo { state: finished.state, reported: memo.reported || finished.reported, forget_at, ..memo },
         );
-        let is_unconfirmed = !finished.reported && finished.state == State::Rolledback;
+        let is_unconfirmed = !finished.reported && finished.effect == Effect::Unknown;
         let tree = self.state.holding(memo.token).tree;
-        self.state.tree_mut(tree).physical.end(memo.seq, is_unconfirmed.then_some(origin.at));
+        if self.state.tree_mut(tree).physical.end(memo.seq, is_unconfirmed.then_some(origin.at)) {
+            self.supervised.insert(tree);
+        }
         if !finished.reported {
             let halted = Halted { request_id: finished.request_id, reason: finished.message.unwrap_or_default() };
             self.notices.push(Notice::Halted(self.directory.authority(memo.token).clone(), halted));

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use countersign_protocol::{Code, Did, EStopBinding, Id, Label, Problem, Role, Timestamp, text};
+use countersign_protocol::{Code, Did, EStopBinding, Id, Label, Period, Problem, Role, Timestamp, text};
+use foldhash::HashMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,8 +18,14 @@ pub(crate) const MAX_REASON_BYTES: usize = 1000;
 /// A stop rolls back everything that it covers, but writes an event each for only this many running requests.
 const MAX_ROLLBACK_EVENTS: usize = 1000;
 
-/// An agent's further stops of the same agent change nothing, so that stopping cannot fill the disk.
+/// An agent's further stop of the same agent takes the place of its oldest.
 const MAX_OWN_STOPS: usize = 8;
+
+/// An agent's stop that would replace another this soon after its last adds nothing, so that stopping cannot fill the disk.
+const OWN_STOPS_EVERY: Period = Period::seconds(1);
+
+/// An operator's list has this many of the stops that one tree's agents have made, so that no tree can bury the others'.
+const MAX_LISTED_OF_TREE: usize = 100;
 
 /// A request to stop.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -71,6 +78,9 @@ pub(crate) struct Triggered {
     /// It holds beside any other stop on the same tokens. Without this, it holds only if there is none.
     #[serde(default)]
     separate: bool,
+    /// It takes the place of this one, so that a clear which names that one does not lift it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaces: Option<Id>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,13 +136,26 @@ impl Stop {
     }
 }
 
+fn in_order<'a>(stops: impl Iterator<Item = &'a Stop>) -> Vec<Stop> {
+    let mut stops: Vec<_> = stops.cloned().collect();
+    stops.sort_by_key(|stop| (stop.at, stop.stop_id));
+    stops.dedup_by_key(|stop| stop.stop_id);
+    stops
+}
+
 fn reason_given(reason: Option<&str>) -> String {
     text::excerpt(reason.unwrap_or("no reason given"), MAX_REASON_BYTES).into_owned()
 }
 
 impl Gate {
-    /// An agent's stop of itself or a descendant. `None` if it would change nothing.
-    pub fn plan_own_stop(&mut self, caller: &Caller, request: &StopRequest) -> Result<Option<Stop>, Problem> {
+    /// An agent's stop of itself or a descendant. `None` if a stop that holds stands for it, as one does for every
+    /// repeat unless `may_replace`.
+    pub fn plan_own_stop(
+        &mut self,
+        caller: &Caller,
+        request: &StopRequest,
+        may_replace: bool,
+    ) -> Result<Option<Stop>, Problem> {
         let own = caller.require_agent()?;
         let target = match request.agent_did.as_ref().filter(|did| *did != caller.did()) {
             None => own.index,
@@ -153,7 +176,8 @@ impl Gate {
         let is_new = if ended_token.is_some() {
             !holding.made_last_stop
         } else {
-            self.stops_like(&stop).count() < MAX_OWN_STOPS && !self.stops_like(&stop).any(|other| other.repeats(&stop))
+            self.replaced_by(&stop).is_none()
+                || (may_replace && self.stops_like(&stop).all(|other| other.at + OWN_STOPS_EVERY <= now))
         };
         Ok(is_new.then_some(stop))
     }
@@ -174,7 +198,8 @@ impl Gate {
 
         let session = Some(&stop.session_id);
         let about = About { session, agent: stop.agent_did.as_ref(), ..About::GATEWAY };
-        self.record(about, Fact::Stopped(Triggered { stop: stop.clone(), bindings, separate: true }));
+        let replaces = self.replaced_by(stop);
+        self.record(about, Fact::Stopped(Triggered { stop: stop.clone(), bindings, separate: true, replaces }));
         let refusal =
             Refusal::circumstance("estop", format!("an e-stop came while the request waited: {}", stop.reason));
         let waiting = self.withdraw_approvals(session, &refusal, |holding| holding.stopped_by.is_some());
@@ -209,15 +234,28 @@ impl Gate {
         Ok(count)
     }
 
-    /// The stops that hold: all of them for an operator, and for an agent those that cover it.
+    /// The stops that hold: for an agent those that cover it, and for an operator all but [`Self::unlisted_stops`].
     pub fn stops(&self, caller: &Caller) -> Vec<Stop> {
-        let mut stops: Vec<_> = match caller.authority() {
-            Some(own) => self.stops_covering(own).cloned().collect(),
-            None => self.state.stops.values().cloned().collect(),
-        };
-        stops.sort_by_key(|stop| (stop.at, stop.stop_id));
-        stops.dedup_by_key(|stop| stop.stop_id);
-        stops
+        let mut listed = HashMap::<&Did, usize>::default();
+        match caller.authority() {
+            Some(own) => in_order(self.stops_covering(own)),
+            None => in_order(self.state.stops.values().filter(|stop| {
+                let count =
+                    stop.lineage.first().map(|root| listed.entry(root).and_modify(|count| *count += 1).or_insert(1));
+                count.is_none_or(|count| *count <= MAX_LISTED_OF_TREE)
+            })),
+        }
+    }
+
+    /// How many stops an operator's list leaves out.
+    pub fn unlisted_stops(&self, caller: &Caller, listed: &[Stop]) -> usize {
+        if caller.authority().is_some() { 0 } else { self.state.stops.len().saturating_sub(listed.len()) }
+    }
+
+    /// For an operator: every stop on one agent.
+    pub fn stops_of(&self, caller: &Caller, agent: &Did) -> Result<Vec<Stop>, Problem> {
+        let refusal = || Problem::at(Code::Forbidden, "agentDID", "this takes an operator");
+        caller.authority().is_none().then(|| in_order(self.stops_on(Some(agent)))).ok_or_else(refusal)
     }
 
     /// How many live tokens a stop applies to.
@@ -241,6 +279,13 @@ impl Gate {
         agents.flat_map(|agent| self.stops_on(agent)).filter(|stop| stop.covers(authority))
     }
 
+    /// The one that says the same, or else the oldest of an agent that has too many.
+    fn replaced_by(&self, stop: &Stop) -> Option<Id> {
+        let is_full = !stop.lineage.is_empty() && self.stops_like(stop).count() >= MAX_OWN_STOPS;
+        let oldest = self.stops_like(stop).filter(|_| is_full).min_by_key(|other| (other.at, other.stop_id));
+        self.stops_like(stop).find(|other| other.repeats(stop)).or(oldest).map(|other| other.stop_id)
+    }
+
     fn stops_like<'a>(&'a self, stop: &'a Stop) -> impl Iterator<Item = &'a Stop> {
         self.stops_on(stop.agent_did.as_ref()).filter(|other| other.is_like(stop))
     }
@@ -256,16 +301,14 @@ impl Gate {
         self.directory.families(named.filter(|&token| stop.covers(self.directory.authority(token))))
     }
 
-    pub(crate) fn fold_stopped(&mut self, origin: Origin, Triggered { stop, separate, .. }: Triggered) {
+    pub(crate) fn fold_stopped(&mut self, origin: Origin, Triggered { stop, separate, replaces, .. }: Triggered) {
         let latches = stop.ended_token.is_none() && (separate || self.stops_like(&stop).next().is_none());
-        // It takes the place of one that says the same, so that a clear which names that one does not lift it.
-        let repeated = self.stops_like(&stop).find(|other| latches && other.repeats(&stop)).map(|other| other.stop_id);
         let covered = self.covered_by(&stop);
         for &token in &covered {
             let holding = self.state.holding_mut(token);
             holding.halt(Halt { seq: origin.seq, at: origin.at, e_stop: true });
             holding.stopped_by =
-                holding.stopped_by.filter(|id| Some(*id) != repeated).or(latches.then_some(stop.stop_id));
+                holding.stopped_by.filter(|id| Some(*id) != replaces).or(latches.then_some(stop.stop_id));
             holding.made_last_stop |= stop.ended_token.is_some();
         }
         if latches {
@@ -273,7 +316,7 @@ impl Gate {
             self.notices.push(Notice::Safeguard(Safeguard::Stopped(stop.clone().into())));
             self.state.stops.insert(stop.stop_id, stop);
         }
-        repeated.and_then(|id| self.remove_stop(id));
+        replaces.and_then(|id| self.remove_stop(id));
         self.note_halted(&covered, origin.at);
     }
 

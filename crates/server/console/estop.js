@@ -125,9 +125,19 @@ function unconfirmedHalts() {
   );
 }
 
+function unlistedStops() {
+  const unlisted = live.overview?.unlisted ?? 0;
+  return unlisted > 0 && note(`Agents have made ${count(unlisted, "more stop")}, shown as these are cleared.`);
+}
+
 function showDetails() {
   const stops = (live.overview?.stops ?? []).map((stop) => h("p", {}, stopLabel(stop)));
-  return ask({ title: "Stops and halts", body: [unconfirmedHalts(), stops], submit: "Close", async action() {} });
+  return ask({
+    title: "Stops and halts",
+    body: [unconfirmedHalts(), stops, unlistedStops()],
+    submit: "Close",
+    async action() {},
+  });
 }
 
 /** It names the stops that it shows, so one that comes while it is open stays. */
@@ -146,6 +156,7 @@ function clear() {
       note("Check that it is safe first. Requests and leases that the stop ended do not come back."),
       unconfirmedHalts(),
       stops.map(choice),
+      unlistedStops(),
       field("Why is it safe?", { name: "reason" }, "Optional. It goes into the ledger."),
     ],
     submit: "Clear the stop",

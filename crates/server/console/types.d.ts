@@ -50,6 +50,7 @@ interface Overview {
   now: string;
   events: number;
   stops: Stop[];
+  unlisted: number;
   unconfirmed: Unconfirmed[];
 
   waiting: number;

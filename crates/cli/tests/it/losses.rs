@@ -83,3 +83,15 @@ async fn a_crash_that_loses_nothing_raises_no_alarm() {
     let agent = gateway.holder(json!({ "credential": credentials[2] }));
     assert_eq!(agent.ask("work", json!({})).await["decision"], "ALLOW");
 }
+
+#[tokio::test]
+async fn a_loss_says_if_the_copy_of_stops_and_revocations_is_damaged_too() {
+    for is_damaged in [false, true] {
+        let (mut gateway, _) = after_a_loss(|gateway| remove(gateway, &LEDGER[1..])).await;
+        if is_damaged {
+            gateway.write("data/safeguards.jsonl", gateway.read("data/safeguards.jsonl").replace("revoked", "revo#ed"));
+        }
+        gateway.restart(&[]);
+        assert_eq!(gateway.read("log").contains("missing or damaged too"), is_damaged);
+    }
+}

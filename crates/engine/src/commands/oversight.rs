@@ -34,6 +34,9 @@ pub struct Overview {
     /// The number of events in the ledger.
     pub events: u64,
     pub stops: Vec<Stop>,
+    /// How many more stops there are.
+    pub unlisted: usize,
+
     /// What was told to halt, and may still be moving.
     pub unconfirmed: Vec<Unconfirmed>,
     /// How many requests wait for a person.
@@ -83,11 +86,12 @@ impl Engine {
         let own = caller.clone();
         let look = self.run(Lane::of(caller), move |turn| {
             turn.gate.own_entry(&own).ok_or_else(|| Problem::new(Code::Forbidden, "this takes an operator"))?;
-            let condition = turn.gate.condition();
+            let (condition, stops) = (turn.gate.condition(), turn.gate.stops(&own));
             Ok(Overview {
                 now: turn.gate.now(),
                 events: condition.events,
-                stops: turn.gate.stops(&own),
+                unlisted: turn.gate.unlisted_stops(&own, &stops),
+                stops,
                 unconfirmed: turn.gate.unconfirmed(&own),
                 waiting: condition.pending_approvals,
                 queue_revision: turn.gate.queue_revision(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use countersign_gate::{Caller, ClearRequest, HaltReport, Stop, StopRequest, Unconfirmed};
+use countersign_gate::{Caller, ClearRequest, Gate, HaltReport, Stop, StopRequest, Unconfirmed};
 use countersign_protocol::{Did, Id, Problem};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,7 @@ const LATCH_PATIENCE: Duration = Duration::from_millis(50);
 #[serde(rename_all = "camelCase")]
 pub struct Stopped {
     pub stopped: bool,
-    /// Null for an agent's stop that changes nothing.
+    /// Null for an agent's stop that one which it has just made stands for.
     pub stop_id: Option<Id>,
     /// Whom it covers, with their descendants. Null for everything.
     #[serde(rename = "agentDID")]
@@ -49,6 +49,10 @@ pub struct Stopped {
 pub struct StopStatus {
     pub stopped: bool,
     pub stops: Vec<Stop>,
+    /// How many more there are. The list has only so many of those that one tree's agents have made.
+    #[serde(default)]
+    pub unlisted: usize,
+
     /// What was told to halt, by a stop or otherwise, and may still be moving.
     #[serde(default)]
     pub unconfirmed: Vec<Unconfirmed>,
@@ -64,6 +68,19 @@ pub struct Cleared {
     pub remaining: StopStatus,
 }
 
+impl StopStatus {
+    fn of(gate: &Gate, caller: &Caller) -> Self {
+        let stops = gate.stops(caller);
+        Self { unlisted: gate.unlisted_stops(caller, &stops), unconfirmed: gate.unconfirmed(caller), ..stops.into() }
+    }
+}
+
+impl From<Vec<Stop>> for StopStatus {
+    fn from(stops: Vec<Stop>) -> Self {
+        Self { stopped: !stops.is_empty(), stops, unlisted: 0, unconfirmed: Vec::new() }
+    }
+}
+
 impl Engine {
     /// Stops agents. It works when the queue is full and when the ledger is down.
     pub async fn stop(&self, caller: &Arc<Caller>, request: StopRequest) -> Result<Stopped, Problem> {
@@ -76,11 +93,19 @@ impl Engine {
     pub async fn clear_stops(&self, caller: &Arc<Caller>, request: ClearRequest) -> Result<Cleared, Problem> {
         let clear = self.write(caller, move |gate, caller| {
             let before = gate.stops(caller);
-            Ok((gate.clear_stop(caller, &request)?, before, gate.stops(caller), gate.unconfirmed(caller)))
+            Ok((gate.clear_stop(caller, &request)?, before, StopStatus::of(gate, caller)))
         });
-        let (cleared, before, stops, unconfirmed) = clear.await?;
-        self.shared.halt_reports.forget(&before, &stops);
-        Ok(Cleared { cleared, remaining: self.stop_status(caller, stops, unconfirmed) })
+        let (cleared, before, remaining) = clear.await?;
+        self.shared.halt_reports.forget(&before, &remaining.stops);
+        Ok(Cleared { cleared, remaining: self.with_reports(caller, remaining) })
+    }
+
+    /// For an operator: every stop on one agent, and every halt that is not confirmed.
+    pub async fn stops_of(&self, caller: &Arc<Caller>, agent: Did) -> Result<StopStatus, Problem> {
+        let look =
+            self.read(caller, move |gate, caller| Ok((gate.stops_of(caller, &agent)?, StopStatus::of(gate, caller))));
+        let (stops, all) = look.await?;
+        Ok(StopStatus { unconfirmed: self.with_reports(caller, all).unconfirmed, ..stops.into() })
     }
 
     /// Takes a bridge's word on a halt that it pursues.
@@ -95,7 +120,7 @@ impl Engine {
             let (status, is_sure) = tokio::select! {
                 biased;
                 known = self.known_stops(caller) => known?,
-                latched = self.latched_stops(caller) => (self.stop_status(caller, latched, Vec::new()), false),
+                latched = self.latched_stops(caller) => (self.with_reports(caller, latched.into()), false),
             };
             if status.stopped || (is_sure && Instant::now() >= deadline) {
                 return Ok(status);
@@ -107,31 +132,24 @@ impl Engine {
             if let Some(News::Stop(stop)) = news.wait_for(deadline, |news| matches!(news, News::Stop(_))).await
                 && stop.ended_token.is_none()
             {
-                return Ok(self.stop_status(caller, vec![Stop::clone(&stop)], Vec::new()));
+                return Ok(self.with_reports(caller, vec![Stop::clone(&stop)].into()));
             }
         }
     }
 
-    /// The gate's view, with what bridges have reported.
-    pub(crate) fn stop_status(
-        &self,
-        caller: &Caller,
-        stops: Vec<Stop>,
-        mut unconfirmed: Vec<Unconfirmed>,
-    ) -> StopStatus {
-        self.shared.halt_reports.add_to(&mut unconfirmed, caller.authority(), &stops, self.now());
-        StopStatus { stopped: !stops.is_empty(), stops, unconfirmed }
+    /// Adds what bridges have reported.
+    fn with_reports(&self, caller: &Caller, mut status: StopStatus) -> StopStatus {
+        self.shared.halt_reports.add_to(&mut status.unconfirmed, caller.authority(), &status.stops, self.now());
+        status
     }
 
     /// The stops that the gate has, and whether there can be no others.
     async fn known_stops(&self, caller: &Arc<Caller>) -> Result<(StopStatus, bool), Problem> {
         let (own, admission) = (caller.clone(), self.shared.queue.admit(Lane::of(caller), 1).ok_or_else(overloaded)?);
-        let look = self.submit(admission.queued(), move |turn| {
-            (turn.gate.stops(&own), turn.gate.unconfirmed(&own), turn.is_current)
-        });
+        let look = self.submit(admission.queued(), move |turn| (StopStatus::of(turn.gate, &own), turn.is_current));
         let done = look.await?;
-        let (stops, unconfirmed, is_current) = done.value;
-        Ok((self.stop_status(caller, stops, unconfirmed), is_current && done.committed))
+        let (status, is_current) = done.value;
+        Ok((self.with_reports(caller, status), is_current && done.committed))
     }
 
     /// Returns once the latch has stops for the caller, so that a store that hangs cannot hide them.
@@ -155,7 +173,7 @@ impl Engine {
         let agent_did = request.agent_did.clone().or(Some(caller.did().clone()));
         let planned = self
             .submit(Admission::urgent(lane), move |turn| {
-                (turn.gate.plan_own_stop(&caller, &request), turn.outage.is_none())
+                (turn.gate.plan_own_stop(&caller, &request, turn.outage.is_none()), turn.outage.is_none())
             })
             .await?;
         let recorded = planned.committed && planned.value.1;

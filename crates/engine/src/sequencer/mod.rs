@@ -266,7 +266,11 @@ impl Sequencer {
         let lost = self.last_seen.as_ref().map(|seen| seen.missing_from(&self.shared.reader)).transpose()?.flatten();
         // The loss is news only until it is on the record.
         let lost = lost.filter(|_| self.gate.condition().broken_at.is_none());
-        self.begin(broken.or(lost));
+        let mut broken = broken.or(lost);
+        if let Some((_, reason)) = broken.as_mut().filter(|_| !self.safeguards.is_whole()) {
+            *reason += "; safeguards.jsonl is missing or damaged too, so make any lost stops and revocations again";
+        }
+        self.begin(broken);
         self.gate.restore_safeguards(self.safeguards.read());
         Ok(())
     }

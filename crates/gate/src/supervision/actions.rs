@@ -19,6 +19,8 @@ use crate::{Assessment, Authority, Decided, Gate};
 /// Each is checked at every sensor report, so this bounds that step.
 const MAX_ACTIONS: usize = 256;
 
+const UNLISTED: &str = "more physical actions than can be listed, from before this one";
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PhysicalActions {
     /// Oldest first.
@@ -78,13 +80,14 @@ impl PhysicalActions {
         self.actions.is_empty()
     }
 
-    /// Takes note of an action's end. One that was halted stays, until its outcome.
-    pub(crate) fn end(&mut self, seq: u64, halted_at: Option<Timestamp>) {
-        let Some(place) = self.place_of(seq) else { return };
+    /// Takes note of an action's end, and says whether it stays. One that was halted does, until its outcome.
+    pub(crate) fn end(&mut self, seq: u64, halted_at: Option<Timestamp>) -> bool {
+        let Some(place) = self.place_of(seq) else { return false };
         match self.actions.get_mut(place).zip(halted_at) {
             Some((action, at)) => _ = action.halted_at.get_or_insert(at),
             None => _ = self.actions.remove(place),
         }
+        halted_at.is_some()
     }
 
     /// Leaves nothing that a fold without the pruned decisions would lack.
@@ -104,6 +107,16 @@ impl PhysicalActions {
     pub(super) fn hold_until(&mut self, place: usize, time: Timestamp) {
         if let Some((_, until)) = self.actions.get_mut(place).and_then(|action| action.allowed.0.as_mut()) {
             *until = time;
+        }
+    }
+
+    /// Those that were dropped from the list cannot be named, so one entry, which no outcome confirms, stands for them.
+    fn stand_in_for_unlisted(&mut self, now: Timestamp, is_covered: impl Fn(&PhysicalAction) -> bool) {
+        let is_needed = now < self.unlisted_until && self.place_of(0).is_none();
+        if let Some(like) = self.iter().find(|action| is_needed && is_covered(action)) {
+            let (tool, deadline) = (UNLISTED.into(), self.unlisted_until);
+            let stand_in = PhysicalAction { seq: 0, tool, deadline, lease: None, halted_at: None, ..like.clone() };
+            self.actions.push_front(stand_in);
         }
     }
 
@@ -193,9 +206,10 @@ impl Gate {
     /// Part of the fold of a stop or revocation of these tokens, which are in order.
     pub(crate) fn note_halted(&mut self, tokens: &[usize], at: Timestamp) {
         for tree in self.note_changed(tokens) {
-            let actions = self.state.tree_mut(tree).physical.actions.iter_mut();
-            for action in actions.filter(|action| action.is_running(at) && tokens.binary_search(&action.token).is_ok())
-            {
+            let list = &mut self.state.tree_mut(tree).physical;
+            let is_covered = |action: &PhysicalAction| tokens.binary_search(&action.token).is_ok();
+            list.stand_in_for_unlisted(at, is_covered);
+            for action in list.actions.iter_mut().filter(|action| action.is_running(at) && is_covered(action)) {
                 action.halted_at = Some(at);
                 self.supervised.insert(tree);
             }

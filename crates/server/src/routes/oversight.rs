@@ -42,9 +42,12 @@ async fn stop(call: Call, Json(request): Json<StopRequest>) -> Result<Json<Stopp
 struct Wait {
     /// Seconds to hold the reply while there is no stop; at most 300.
     wait: Option<f64>,
+    /// For an operator: the stops on this agent alone, with no wait.
+    #[serde(rename = "agentDID")]
+    agent_did: Option<Did>,
 }
 
-async fn stops(call: Call, Query(Wait { wait }): Query<Wait>) -> Result<Json<StopStatus>, Problem> {
+async fn stops(call: Call, Query(Wait { wait, agent_did }): Query<Wait>) -> Result<Json<StopStatus>, Problem> {
     // Only the writer hears from bridges which of their halts are not confirmed.
     if wait.is_none()
         && call.caller.authority().is_none()
@@ -52,7 +55,10 @@ async fn stops(call: Call, Query(Wait { wait }): Query<Wait>) -> Result<Json<Sto
     {
         return Ok(Json(status));
     }
-    long_poll(&call.app, wait, |wait| call.engine().stops(&call.caller, wait)).await.map(Json)
+    match agent_did {
+        Some(agent) => call.engine().stops_of(&call.caller, agent).await.map(Json),
+        None => long_poll(&call.app, wait, |wait| call.engine().stops(&call.caller, wait)).await.map(Json),
+    }
 }
 
 async fn halts(call: Call, (): ()) -> Result<EventStream, Problem> {

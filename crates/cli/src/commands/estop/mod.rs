@@ -3,15 +3,21 @@
 mod stop;
 
 use std::io::{self, IsTerminal};
+use std::time::Duration;
 
+use countersign_client::{Client, with_query};
 use countersign_engine::{Cleared, StopStatus};
-use countersign_gate::{ClearRequest, Stop, StopRequest, Unconfirmed};
+use countersign_gate::{ClearRequest, StopRequest, Unconfirmed};
 use countersign_protocol::{Did, Id};
+use serde_json::json;
+use tokio::time::timeout;
 
 use crate::context::{Context, agent};
 use crate::failure::{Answer, Failure, Outcome};
 use crate::output;
 use crate::proof::Prover;
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -46,8 +52,15 @@ pub(crate) async fn run(Args { command, agent, reason }: Args, context: &Context
     match command {
         None => stop::run(StopRequest { reason, agent_did: agent }, context).await,
         Some(Command::Clear(args)) => clear(args, agent, reason, context).await,
-        Some(Command::Status) => context.show(&context.gateway()?.get("/v1/estop").await?, show_status),
+        Some(Command::Status) => context.show(&status(&context.gateway()?, None).await?, show_status),
     }
+}
+
+async fn status(gateway: &Client, agent: Option<&Did>) -> Result<StopStatus, Failure> {
+    let path = with_query("/v1/estop", &json!({ "agentDID": agent }));
+    let silent =
+        "the gateway does not answer, so which stops hold is not known; `countersign estop` works all the same";
+    Ok(timeout(PATIENCE, gateway.get(&path)).await.map_err(|_| Failure::cannot_run(silent))??)
 }
 
 /// It names the stops that it has shown, so one that comes meanwhile stays.
@@ -58,9 +71,12 @@ async fn clear(
     context: &Context,
 ) -> Outcome {
     let gateway = context.gateway()?;
-    let before: StopStatus = gateway.get("/v1/estop").await?;
-    let is_meant = |one: &&Stop| if stop.is_empty() { one.agent_did == agent } else { stop.contains(&one.stop_id) };
-    let stop_ids: Vec<_> = before.stops.iter().filter(is_meant).map(|one| one.stop_id).collect();
+    let mut before = status(&gateway, None).await?;
+    if before.unlisted > 0 && agent.is_some() {
+        before = status(&gateway, agent.as_ref()).await?;
+    }
+    let meant = before.stops.iter().filter(|one| one.agent_did == agent).map(|one| one.stop_id);
+    let stop_ids: Vec<_> = if stop.is_empty() { meant.collect() } else { stop.clone() };
     if !context.json && !stop_ids.is_empty() {
         show_status(&before)?;
         let needs_a_look = (stop.is_empty() && stop_ids.len() > 1) || !before.unconfirmed.is_empty();
@@ -75,7 +91,7 @@ async fn clear(
         output::line(if *cleared > 0 { "Cleared." } else { "There was no such stop." })?;
         if remaining.stopped {
             output::line("These still hold; clear one with --agent or --stop:")?;
-            show_stops(&remaining.stops)?;
+            show_stops(remaining)?;
         }
         Ok(())
     })
@@ -88,11 +104,11 @@ fn agrees(stops: usize) -> Result<bool, Failure> {
 }
 
 fn show_status(status: &StopStatus) -> Result<(), Failure> {
-    show_stops(&status.stops)?;
+    show_stops(status)?;
     show_unconfirmed(&status.unconfirmed)
 }
 
-fn show_stops(stops: &[Stop]) -> Result<(), Failure> {
+fn show_stops(StopStatus { stops, unlisted, .. }: &StopStatus) -> Result<(), Failure> {
     let rows = stops.iter().map(|stop| {
         [
             stop.agent_did.as_ref().map_or("everything".into(), Did::to_string),
@@ -102,7 +118,11 @@ fn show_stops(stops: &[Stop]) -> Result<(), Failure> {
             stop.reason.clone(),
         ]
     });
-    output::table(["STOPPED", "WHEN", "BY", "ID", "REASON"], rows, "No stop holds.")
+    output::table(["STOPPED", "WHEN", "BY", "ID", "REASON"], rows, "No stop holds.")?;
+    if *unlisted > 0 {
+        output::line(format_args!("Agents have made {unlisted} more stops, which are shown as these are cleared."))?;
+    }
+    Ok(())
 }
 
 fn show_unconfirmed(halts: &[Unconfirmed]) -> Result<(), Failure> {

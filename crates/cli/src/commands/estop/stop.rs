@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use countersign_engine::{DataFolder, LocalStops, StopStatus, Stopped};
+use countersign_engine::{DataFolder, LocalStops, Stopped};
 use countersign_gate::StopRequest;
 use countersign_protocol::{Code, Did};
 use tokio::time::{sleep, timeout};
@@ -89,18 +89,22 @@ async fn report(stopped: &Stopped, request: &StopRequest, context: &Context) -> 
 
 /// Waits a moment for what was moving to confirm its halt, and names what has not.
 async fn show_halts(context: &Context) -> Result<(), Failure> {
-    let (gateway, mut pending) = (context.gateway()?, Vec::new());
+    let (gateway, mut pending) = (context.gateway()?, None);
     let confirmed = async {
-        while let Ok(StopStatus { unconfirmed, .. }) = gateway.get("/v1/estop").await {
-            pending = unconfirmed;
-            if pending.is_empty() {
+        while let Ok(status) = super::status(&gateway, None).await {
+            if pending.insert(status.unconfirmed).is_empty() {
                 break;
             }
             sleep(LOOK_AGAIN).await;
         }
     };
     let _ = timeout(MOMENT, confirmed).await;
-    super::show_unconfirmed(&pending)
+    match pending {
+        Some(pending) => super::show_unconfirmed(&pending),
+        None => {
+            output::line("Not confirmed: whether running work has halted. Ask again with `countersign estop status`.")
+        }
+    }
 }
 
 async fn leave(folder: &DataFolder, request: StopRequest, context: &Context) -> Outcome {

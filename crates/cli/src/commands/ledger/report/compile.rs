@@ -55,9 +55,9 @@ pub(super) struct Compiler {
 
 /// A stop that a clear can name.
 struct Latched {
-    /// Whom it covers, and who made it and why.
+    /// Whom it covers.
     scope: [Value; 2],
-    grounds: [Value; 2],
+
     /// The stops that end with it: itself, and those that it stands for.
     ends: Vec<String>,
 }
@@ -254,19 +254,17 @@ impl Compiler {
         }
     }
 
-    /// A stop takes the place of one that says the same. One that is not `separate` ends with any on the same tokens.
+    /// A stop that is replaced ends with its successor. One that is not `separate` ends with any on the same tokens.
     fn latch(&mut self, event: &Event) {
-        let (id, members) =
-            (event.text("/stop/stopId"), |paths: [&str; 2]| paths.map(|path| event.member(path).clone()));
-        let (scope, grounds) = (members(["/stop/agentDID", "/stop/lineage"]), members(["/stop/by", "/stop/reason"]));
-        match self.stops.values_mut().find(|other| other.scope == scope) {
-            Some(other) if *event.member("/separate") != true => other.ends.push(id),
-            _ => {
-                let repeated = self.stops.extract_if(|_, other| (&other.scope, &other.grounds) == (&scope, &grounds));
-                let ends = repeated.flat_map(|(_, other)| other.ends).chain([id.clone()]).collect();
-                self.stops.insert(id, Latched { scope, grounds, ends });
-            }
+        let (id, scope) =
+            (event.text("/stop/stopId"), ["/stop/agentDID", "/stop/lineage"].map(|path| event.member(path).clone()));
+        let is_separate = *event.member("/separate") == true;
+        if !is_separate && let Some(other) = self.stops.values_mut().find(|other| other.scope == scope) {
+            return other.ends.push(id);
         }
+        let mut ends = self.stops.remove(&event.text("/replaces")).map(|replaced| replaced.ends).unwrap_or_default();
+        ends.push(id.clone());
+        self.stops.insert(id, Latched { scope, ends });
     }
 
     fn conclude(&mut self, approval: &str, result: &'static str, at: Timestamp) {
