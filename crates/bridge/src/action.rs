@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use countersign_gate::{Outcome, OutcomeStatus};
-use countersign_protocol::{Action, Label, Period, PolicyDecision, Problem, State, Timestamp, Verdict};
+use countersign_protocol::{Action, Code, Label, Period, PolicyDecision, Problem, State, Timestamp, Verdict};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::follow::RETRY;
 use crate::transport::is_passing;
@@ -22,6 +22,9 @@ const OUTAGE: Duration = Duration::from_secs(3600);
 
 /// A clock can be set, and a machine can sleep, so a budget is looked at this often.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
+
+/// How long the end of a request waits for a gateway that is lost.
+const WHILE_LOST: Duration = Duration::from_secs(1);
 
 const OUT_OF_TIME: &str = "its time budget has run out";
 
@@ -110,7 +113,7 @@ impl<A> Ticket<A> {
 
     /// Withdraws the request.
     pub async fn cancel(mut self) -> Result<State, Problem> {
-        self.0.cancel().await
+        self.0.end(None).await
     }
 
     fn into_gated(self, decision: PolicyDecision) -> Gated<A> {
@@ -207,14 +210,12 @@ impl<A> Running<A> {
 
     /// Records how the action ended, and returns the request's state.
     pub async fn finish(mut self, outcome: Outcome) -> Result<State, Problem> {
-        let state = self.open.supervisor.transport.finish(self.open.id(), outcome).await;
-        self.open.unsettled = None;
-        state
+        self.open.end(Some(outcome)).await
     }
 
     /// Records that the action was given up before its end, with its effect unknown.
     pub async fn cancel(mut self) -> Result<State, Problem> {
-        self.open.cancel().await
+        self.open.end(None).await
     }
 
     /// Withdraws a request whose action was not started after all.
@@ -233,8 +234,24 @@ impl Open {
         &self.decision.request_id
     }
 
-    async fn cancel(&mut self) -> Result<State, Problem> {
-        let state = self.supervisor.transport.cancel(self.id()).await;
+    /// Records an outcome, or else a withdrawal.
+    async fn end(&mut self, outcome: Option<Outcome>) -> Result<State, Problem> {
+        let (transport, id) = (self.supervisor.transport.clone(), self.id().clone());
+        let call = async move {
+            match outcome {
+                Some(outcome) => transport.finish(&id, outcome).await,
+                None => transport.cancel(&id).await,
+            }
+        };
+        let lost = self.supervisor.condition.borrow().lost.clone();
+        let state = match lost {
+            None => call.await,
+            // The call goes on, but whoever is to be told of the halt does not wait for it.
+            Some(why) => {
+                let answer = timeout(WHILE_LOST, tokio::spawn(call)).await.ok().and_then(Result::ok);
+                answer.unwrap_or_else(|| Err(Problem::new(Code::Unavailable, why)))
+            }
+        };
         self.unsettled = None;
         state
     }

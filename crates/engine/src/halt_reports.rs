@@ -29,7 +29,7 @@ impl HaltReports {
         let earlier = reports.extract_if(.., |other| other.by.index() == by.index() && other.halt.what == what).next();
         if !report.confirmed {
             let since = earlier.map_or(now, |earlier| earlier.halt.since);
-            let halt = Unconfirmed { agent_did: by.token().agent_did.clone(), what, since };
+            let halt = Unconfirmed { agent_did: by.token().agent_did.clone(), what, tool: None, since };
             reports.drain(..(reports.len() + 1).saturating_sub(MAX_PER_TREE));
             reports.push(Report { by: by.clone(), halt, repeated_at: now });
         }

@@ -149,7 +149,7 @@ class AsyncClient:
             raise
         finally:
             # A task that is being cancelled must still withdraw its request, or report its outcome.
-            await asyncio.shield(self._start(self._run(attempt.conclude(failure))))
+            await asyncio.shield(self._start(self._run(attempt.conclude(failure, self._halts.patience))))
 
     @asynccontextmanager
     async def _watched(self, tool: str, decision: Decision) -> AsyncIterator[None]:

@@ -136,9 +136,9 @@ class Client:
         try:
             yield self._run(attempt.authorise(self._timeout))
         except BaseException as error:
-            self._run(attempt.conclude(error))
+            self._run(attempt.conclude(error, self._halts.patience))
             raise
-        self._run(attempt.conclude(None))
+        self._run(attempt.conclude(None, self._halts.patience))
 
     def _run(self, plan: Plan[T]) -> T:
         try:

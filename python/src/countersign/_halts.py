@@ -15,6 +15,7 @@ from ._http import Call, Sockets, request_path
 # One that is not physical gets long enough for the gateway to restart.
 SILENCE_FOR_MOTION, SILENCE = 0.5, 3.0
 RETRY_SECONDS = 0.1
+WHILE_LOST_SECONDS = 1.0
 
 # The stream stays open this long after the last action, for the next.
 LINGER_SECONDS = 5.0
@@ -43,6 +44,7 @@ class Watch:
         if now > self._deadline:
             self.halt("its time budget has run out")
         elif now >= silence_ends:
+            self._follower.lost_until = now + LINGER_SECONDS
             self.halt(self._follower.loss)
         if self.reason or (self.is_known and now >= self._until):
             return 0
@@ -79,6 +81,11 @@ class Halts:
         finally:
             follower.remove(watch)
 
+    @property
+    def patience(self) -> float | None:
+        """For an outcome: whoever is to hear of a halt waits only briefly for a gateway that is lost."""
+        return WHILE_LOST_SECONDS if time.monotonic() < self._follower.lost_until else None
+
     def close(self) -> None:
         self._follower.needed_at = -math.inf
         self._sockets.close()
@@ -89,7 +96,7 @@ class _Follower:
 
     def __init__(self, sockets: Sockets) -> None:
         self.process = os.getpid()
-        self.heard_at = self.needed_at = -math.inf
+        self.heard_at = self.needed_at = self.lost_until = -math.inf
         self.loss = "the gateway is lost: it has fallen silent"
         self._sockets = sockets
         self._watches: set[Watch] = set()
@@ -127,7 +134,7 @@ class _Follower:
                 if not self._is_needed():
                     return
         except Exception as error:
-            self.loss = f"the gateway is lost: {error}"
+            self.loss, self.lost_until = f"the gateway is lost: {error}", time.monotonic() + LINGER_SECONDS
             with self._changed:
                 for watch in self._watches:
                     if watch.is_physical or not is_passing(error):
@@ -139,6 +146,7 @@ class _Follower:
         ended = {one["requestId"]: one["reason"] for one in message["halted"]}
         with self._changed:
             self.heard_at, self.loss = time.monotonic(), "the gateway is lost: it has fallen silent"
+            self.lost_until = -math.inf
             for watch in self._watches:
                 if reason := bar or ended.get(watch.request_id) or (watch.is_physical and stalled):
                     watch.halt(reason)

@@ -36,6 +36,8 @@ class Call:
     body: bytes = b""
     held: float = 0
     """The seconds for which the gateway was asked to hold its reply."""
+    patience: float | None = None
+    """In place of the client's time-out."""
 
 
 def request_path(request_id: str) -> str:
@@ -173,7 +175,7 @@ class Sockets(_Pool[socket.socket]):
             reply = _Reply()
             try:
                 connection = kept or self._connect()
-                connection.settimeout(self._gateway.timeout + call.held)
+                connection.settimeout((call.patience or self._gateway.timeout) + call.held)
                 connection.sendall(request)
                 while not reply.is_whole:
                     reply.feed(connection.recv(CHUNK_BYTES))
@@ -252,7 +254,7 @@ class Streams(_Pool[_Stream]):
             stream = kept = self._take(loop)
             reply = _Reply()
             try:
-                async with asyncio.timeout(gateway.timeout + call.held):
+                async with asyncio.timeout((call.patience or gateway.timeout) + call.held):
                     if not stream:
                         _, stream = await loop.create_connection(_Stream, gateway.host, gateway.port, ssl=gateway.tls)
                     await stream.exchange(request, reply)

@@ -80,9 +80,9 @@ def wait(decision: Decision, seconds: float | None, outage: float) -> Plan[Decis
     return decision
 
 
-def report(request_id: str, failure: str | None, result: Any) -> Plan[str]:
+def report(request_id: str, failure: str | None, result: Any, patience: float | None = None) -> Plan[str]:
     outcome = {"status": "completed" if failure is None else "failed", "message": failure, "result": result}
-    return str((yield Call("POST", f"{request_path(request_id)}/outcome", encode(outcome)))["state"])
+    return str((yield Call("POST", f"{request_path(request_id)}/outcome", encode(outcome), patience=patience))["state"])
 
 
 def cancel(request_id: str) -> Plan[str]:
@@ -128,7 +128,7 @@ class Attempt:
         self.has_begun = True
         return decision
 
-    def conclude(self, error: BaseException | None) -> Plan[None]:
+    def conclude(self, error: BaseException | None, patience: float | None) -> Plan[None]:
         """Raises nothing, since that would take the place of the action's own result or error."""
         if not self._open:
             return
@@ -139,17 +139,19 @@ class Attempt:
                 if self._may_move:
                     yield from report(self._open, "it was never started", None)
             elif error is not None:
-                yield from report(self._open, type(error).__name__ + (f": {error}" if self._record else ""), None)
+                yield from report(
+                    self._open, type(error).__name__ + (f": {error}" if self._record else ""), None, patience
+                )
             else:
-                yield from self._complete(self._open)
+                yield from self._complete(self._open, patience)
         except CountersignError as fault:
             log.warning("the gateway was not told how %s ended: %s", self.tool, fault)
 
-    def _complete(self, request_id: str) -> Plan[None]:
+    def _complete(self, request_id: str, patience: float | None) -> Plan[None]:
         if self._record:
             try:
-                yield from report(request_id, None, self.result)
+                yield from report(request_id, None, self.result, patience)
                 return
             except (TypeError, ValueError, Problem) as fault:
                 log.warning("the result of %s is not recorded: %s", self.tool, fault)
-        yield from report(request_id, None, None)
+        yield from report(request_id, None, None, patience)

@@ -65,6 +65,7 @@ async fn a_ledger_that_has_gone_back_defers_and_undoes_no_stop_or_revocation() {
 #[tokio::test]
 async fn a_ledger_that_has_gone_defers_and_keeps_the_admin_s_key_and_the_stops() {
     let (mut gateway, _) = after_a_loss(|gateway| remove(gateway, &LEDGER)).await;
+    assert!(gateway.run(&["ledger", "verify"]).out.contains("has gone"));
     let key = gateway.read("data/admin.key");
     gateway.restart(&[]);
     assert_eq!(gateway.read("data/admin.key"), key);

@@ -27,7 +27,8 @@ async fn a_clear_lifts_only_the_stops_that_it_names() {
     assert_eq!(agent.ask("work", json!({})).await["rationale"]["matchedRule"], "estop");
 
     let flood = stop("flood").await;
-    let ran = gateway.run(&["estop", "clear", "--stop", flood.as_str().unwrap()]);
+    assert_eq!(gateway.run(&["estop", "clear", "--stop", smoke.as_str().unwrap()]).status, 1);
+    let ran = gateway.run(&["estop", "clear", "--stop", &flood.as_str().unwrap()[..8]]);
     assert!(ran.out.contains("These still hold"), "{ran:?}");
     assert_eq!(reasons(&gateway).await, ["a child"]);
     let report = gateway.json(&["ledger", "report"]);
@@ -45,7 +46,9 @@ async fn the_command_stops_a_gateway_that_answers_nothing() {
     let agent = gateway.agent("a", json!({})).await;
     gateway.signal("STOP");
     let ran = gateway.run(&["estop", "--reason", "it hangs"]);
+    let status = gateway.run(&["estop", "status"]);
     gateway.signal("CONT");
+    assert!(status.status == 2 && status.err.contains("does not answer"), "{status:?}");
     assert_eq!(ran.status, 0, "{ran:?}");
     assert!(ran.err.contains("does not answer") && ran.out.contains("Not confirmed"), "{ran:?}");
     assert_eq!(agent.ask("work", json!({})).await["rationale"]["matchedRule"], "estop");

@@ -63,6 +63,8 @@ pub struct Unconfirmed {
     #[serde(rename = "agentDID")]
     pub agent_did: Did,
     pub what: String,
+    /// With its topic or action, if it has one. Null in what a bridge has reported.
+    pub tool: Option<String>,
     pub since: Timestamp,
 }
 
@@ -132,7 +134,12 @@ impl Gate {
             let since = self.unconfirmed_since(action)?;
             let tool = action.tool.split_whitespace().collect::<Vec<_>>().join(" ");
             let agent_did = self.state.holding(action.token).token.agent_did.clone();
-            Some(Unconfirmed { agent_did, what: format!("{tool} (request {})", action.request_id), since })
+            Some(Unconfirmed {
+                agent_did,
+                what: format!("{tool} (request {})", action.request_id),
+                tool: Some(tool),
+                since,
+            })
         });
         halted.take(Unconfirmed::MAX_LISTED).collect()
     }

@@ -145,7 +145,9 @@ impl Activity {
             }
         };
         let succeeded = guard.supervisor.pursue(&self.what(), confirmed).await;
-        drop(end);
+        if let (Some(End::Halted(halt)), None) = (end, succeeded) {
+            let _ = halt.doubt.send(());
+        }
         let is_heard_out = ending.is_terminated();
         let in_case = async {
             if !is_heard_out {

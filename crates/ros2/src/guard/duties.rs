@@ -44,6 +44,7 @@ impl Guard {
             }
         });
         tokio::spawn(self.clone().keep_latched());
+        tokio::spawn(self.clone().keep_cancelling_orphans());
         Ok(())
     }
 

@@ -1,13 +1,17 @@
 //! Pursuing a halt until the robot confirms it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use countersign_gate::Unconfirmed;
+use serde::Deserialize;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Guard;
 use crate::names::Name;
+use crate::operation::Kind;
 use crate::settings::Binding;
 
 /// What the robot has not confirmed is sent again this often.
@@ -22,20 +26,28 @@ const ANSWER_DUE: Duration = Duration::from_secs(5);
 /// Clients are told of a halt once it is confirmed, and before that too if it takes longer than this.
 const NOTICE_DUE: Duration = Duration::from_millis(100);
 
+/// How long a server gets to answer the cancellation of goals that an earlier bridge left.
+const ORPHANS_FOR: Duration = Duration::from_secs(600);
+
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
 
+#[derive(Deserialize)]
+struct Doubts {
+    unconfirmed: Vec<Unconfirmed>,
+}
+
 impl Guard {
-    /// `starts` is the count of motions at the halt, and each of the halted ones holds a receiver of `followers`.
+    /// `starts` is the count of motions at the halt, and each of the halted ones holds a sender of `doubts`.
     pub(super) fn see_halt_through(
         self: &Arc<Self>,
         starts: u64,
-        followers: watch::Sender<()>,
+        mut doubts: mpsc::UnboundedReceiver<()>,
         notice: Option<String>,
     ) {
         let (guard, since, unsettled) = (self.clone(), Instant::now(), self.supervisor.hold_open());
         tokio::spawn(async move {
             let stands = guard.supervisor.pursue("the robot's standstill", guard.standstill(starts, since));
-            let mut confirmed = std::pin::pin!(async { tokio::join!(stands, followers.closed()).0 });
+            let mut confirmed = std::pin::pin!(async { tokio::join!(stands, doubts.recv()) == (true, None) });
             let tell = |words| notice.as_ref().map(|why| guard.notices.send(format!("{words}: {why}")));
             let has_stood = match timeout(NOTICE_DUE, &mut confirmed).await {
                 Ok(has_stood) => has_stood,
@@ -95,6 +107,33 @@ impl Guard {
             sleep(TRY_AGAIN).await;
         }
         had_goal
+    }
+
+    /// A goal outlasts a bridge that was killed. The gate still knows of it, and lists it once it has halted it.
+    pub(super) async fn keep_cancelling_orphans(self: Arc<Self>) {
+        let (mut known, mut stops) = (HashSet::new(), self.stops.subscribe());
+        loop {
+            if let Ok(Doubts { unconfirmed }) = self.gateway.get("/v1/estop").await {
+                let own = || unconfirmed.iter().filter(|halt| halt.agent_did == self.token.agent_did);
+                let new = own().filter(|halt| !known.contains(&halt.what));
+                for action in new.filter_map(|halt| self.action_behind(halt.tool.as_ref()?)).collect::<HashSet<_>>() {
+                    let guard = self.clone();
+                    tokio::spawn(async move { timeout(ORPHANS_FOR, guard.cancel_until_idle(&action)).await });
+                }
+                known = own().map(|halt| halt.what.clone()).collect();
+            }
+            // The bridge's own goals have mostly ended by then.
+            let _ = timeout(CALL_AGAIN, stops.changed()).await;
+            sleep(TRY_AGAIN).await;
+        }
+    }
+
+    /// The action whose goals a request may have started. A publication that is no velocity may have been a pose.
+    fn action_behind(&self, tool: &str) -> Option<Name> {
+        let (tool, name) = tool.split_once(' ')?;
+        let name = name.parse().ok()?;
+        let may_be_pose = tool == Kind::Pose.tool() && !self.is_driven(&name) && self.condition.borrow().is_stopped();
+        if tool == Kind::Goal.tool() { Some(name) } else { may_be_pose.then(|| self.settings.navigation.clone()) }
     }
 
     /// Fires the token's binding at each stop: one call at a time, and another only while the stop holds.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use countersign_bridge::Running;
 use countersign_protocol::{Label, PolicyDecision};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::{Activity, Guard, Sender};
@@ -51,8 +51,8 @@ pub(super) enum End {
 
 pub(super) struct Halt {
     pub(super) why: String,
-    /// Held until the robot has confirmed it.
-    pub(super) _unconfirmed: watch::Receiver<()>,
+    /// Dropped once the robot has confirmed it. A follower that gives up without that sends on it first.
+    pub(super) doubt: mpsc::UnboundedSender<()>,
 }
 
 impl Motions {
@@ -182,15 +182,15 @@ impl Guard {
 
     /// Zeroes every velocity, and has every goal cancelled.
     pub(super) fn brake(self: &Arc<Self>, why: &str, tells_clients: bool) {
-        let (mut motions, followers) = (self.motions.lock(), watch::Sender::new(()));
+        let (mut motions, (doubt, doubts)) = (self.motions.lock(), mpsc::unbounded_channel());
         self.send_zeros(&motions);
         if !motions.running.is_empty() {
             tracing::info!(why, "halting the robot");
         }
         for (_, motion) in motions.running.drain() {
-            let _ = motion.follower.send(End::Halted(Halt { why: why.into(), _unconfirmed: followers.subscribe() }));
+            let _ = motion.follower.send(End::Halted(Halt { why: why.into(), doubt: doubt.clone() }));
         }
-        self.see_halt_through(motions.starts, followers, tells_clients.then(|| why.into()));
+        self.see_halt_through(motions.starts, doubts, tells_clients.then(|| why.into()));
     }
 
     pub(super) fn send_zeros(&self, motions: &Motions) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::control::Control;
 use super::upstream::{Socket, Upstream, call};
@@ -17,6 +17,9 @@ use crate::settings::Binding;
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A server can keep its socket open after the part that talks to the robot has died.
+const SILENCE: Duration = Duration::from_secs(5);
 
 /// How long a subscription takes to find its publishers.
 const DISCOVERY: Duration = Duration::from_millis(500);
@@ -31,6 +34,7 @@ pub(super) struct Reach {
     button: Option<bool>,
     pub(super) has_heard_button: bool,
     is_checked: bool,
+    answered_at: Option<Instant>,
 }
 
 /// A connection for questions to rosapi, which must not hold up a halt.
@@ -74,6 +78,7 @@ pub(super) async fn keep_checking(control: &Control, guard: &Arc<Guard>) -> Infa
         };
         {
             let reach = &mut *control.reach.lock();
+            reach.answered_at = binding.or(button).map(|_| Instant::now()).or(reach.answered_at);
             (reach.binding, reach.button, reach.is_checked) =
                 (binding.or(reach.binding), button.or(reach.button), true);
         }
@@ -84,8 +89,11 @@ pub(super) async fn keep_checking(control: &Control, guard: &Arc<Guard>) -> Infa
 
 /// Without rosapi a button must have been heard, and a binding shows only when it is fired whether it can be reached.
 pub(super) fn note(control: &Control, guard: &Arc<Guard>) {
-    let Reach { binding, button, has_heard_button, is_checked } = *control.reach.lock();
-    if is_checked {
+    let Reach { binding, button, has_heard_button, is_checked, answered_at } = *control.reach.lock();
+    if answered_at.is_some_and(|at| at.elapsed() > SILENCE) {
+        let why = "rosapi has stopped answering, so the robot's e-stop may be out of reach";
+        guard.note(|condition| condition.out_of_reach = Some(why.into()));
+    } else if is_checked {
         guard.note_reach(button.unwrap_or(has_heard_button), binding != Some(false));
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use countersign_client::{Client, with_query};
 use countersign_engine::{Cleared, StopStatus};
 use countersign_gate::{ClearRequest, StopRequest, Unconfirmed};
-use countersign_protocol::{Did, Id};
+use countersign_protocol::{Code, Did, Id, Problem};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -41,9 +41,9 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Clear {
-    /// A stop's id, from `countersign estop status`
+    /// A stop's id or its start, from `countersign estop status`
     #[arg(long, value_name = "ID")]
-    stop: Vec<Id>,
+    stop: Vec<String>,
     #[command(flatten)]
     prover: Prover,
 }
@@ -75,12 +75,15 @@ async fn clear(
     if before.unlisted > 0 && agent.is_some() {
         before = status(&gateway, agent.as_ref()).await?;
     }
-    let meant = before.stops.iter().filter(|one| one.agent_did == agent).map(|one| one.stop_id);
-    let stop_ids: Vec<_> = if stop.is_empty() { meant.collect() } else { stop.clone() };
+    let meant = before.stops.iter().filter(|one| one.agent_did == agent).map(|one| Ok(one.stop_id));
+    let named = stop.iter().map(|start| find(&before, start));
+    let stop_ids = if stop.is_empty() { meant.collect::<Result<Vec<_>, Failure>>() } else { named.collect() }?;
     if !context.json && !stop_ids.is_empty() {
-        show_status(&before)?;
+        before.stops.retain(|one| stop_ids.contains(&one.stop_id));
+        output::line("To be cleared:")?;
+        show_status(&StopStatus { unlisted: 0, ..before.clone() })?;
         let needs_a_look = (stop.is_empty() && stop_ids.len() > 1) || !before.unconfirmed.is_empty();
-        if needs_a_look && io::stdin().is_terminal() && !agrees(stop_ids.len())? {
+        if needs_a_look && io::stdin().is_terminal() && !agrees()? {
             output::line("Nothing was cleared. Name single stops with --stop.")?;
             return Ok(Answer::No);
         }
@@ -97,8 +100,17 @@ async fn clear(
     })
 }
 
-fn agrees(stops: usize) -> Result<bool, Failure> {
-    output::note(format_args!("Is it safe to clear {stops} of these? [y/N]"));
+fn find(status: &StopStatus, start: &str) -> Result<Id, Failure> {
+    let ids = status.stops.iter().map(|stop| stop.stop_id);
+    match ids.filter(|id| !start.is_empty() && id.to_string().starts_with(start)).collect::<Vec<_>>()[..] {
+        [only] => Ok(only),
+        [] => Err(Problem::new(Code::NotFound, format!("no stop that is listed has the id {start}")).into()),
+        _ => Err(Problem::new(Code::Invalid, format!("several stops have an id that starts with {start}")).into()),
+    }
+}
+
+fn agrees() -> Result<bool, Failure> {
+    output::note("Is it safe to clear? [y/N]");
     let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
     Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }

@@ -65,8 +65,8 @@ async fn ask(request: &StopRequest, context: &Context) -> Result<Stopped, Failur
 
 async fn report(stopped: &Stopped, request: &StopRequest, context: &Context) -> Outcome {
     context.show(stopped, |stopped| {
-        announce(stopped)?;
-        match (stopped.recorded, stopped.durable) {
+ announce(stopped, request.agent_did.as_ref())?;
+ match (stopped.recorded, stopped.durable) {
             (true, _) => Ok(()),
             (false, true) if !stopped.everywhere => output::line(
                 "The database is out of reach, so the stop holds at this gateway alone until it is back. Stop the others too.",
@@ -124,8 +124,9 @@ async fn leave(folder: &DataFolder, request: StopRequest, context: &Context) -> 
     let (durable, everywhere) = (recorded || matches!(synced, Ok(Ok(Ok(())))), recorded || !is_shared);
     let stopped = Stopped { stopped: true, stop_id: Some(id), agent_did, recorded, durable, everywhere, tokens: None };
     context.show(&stopped, |stopped| {
-        announce(stopped)?;
-        let lines = [
+        announce(stopped, None)?;
+ let lines = [
+(stopped.agent_did.is_some(), "Whether there is an agent of that name could not be checked.".into()),
             (recorded, format!("The gateway has taken the stop from {path}, and recorded it.")),
             (!recorded, format!("The stop waits in {path}: the gateway takes it before it allows anything more.")),
             (!durable, "The disk has not confirmed it, so a power cut could lose it.".into()),
@@ -136,9 +137,10 @@ async fn leave(folder: &DataFolder, request: StopRequest, context: &Context) -> 
     })
 }
 
-fn announce(Stopped { agent_did, tokens, .. }: &Stopped) -> Result<(), Failure> {
-    let whom = agent_did.as_ref().map_or("everything".into(), Did::to_string);
+fn announce(Stopped { agent_did, tokens, .. }: &Stopped, asked_for: Option<&Did>) -> Result<(), Failure> {
+    let agent_did = asked_for.or(agent_did.as_ref());
+    let whom = agent_did.map_or("everything".into(), Did::to_string);
     let reach = tokens.map(|tokens| format!(" (live tokens: {tokens})")).unwrap_or_default();
-    let option = agent_did.as_ref().map(|agent| format!(" --agent {agent}")).unwrap_or_default();
+    let option = agent_did.map(|agent| format!(" --agent {agent}")).unwrap_or_default();
     output::line(format_args!("STOPPED {whom}{reach}. Only stop actions pass until `countersign estop clear{option}`."))
 }

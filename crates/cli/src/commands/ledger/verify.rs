@@ -65,6 +65,10 @@ pub(super) async fn run(Args { file, proof, kept, from }: Args, context: &Contex
             remotely(context, notes, &trusted().await?).await?
         }
         None if context.has_gateway() && notes.is_empty() && kept.key.is_none() => by_gateway(context, from).await?,
+        None if has_lost_its_file(context)? => {
+            let reason = "the ledger's file has gone, though a gateway has run on this folder".into();
+            Verification { broken_at: Some(0), ..Verification::refused(reason) }
+        }
         None => {
             let reader = super::local_ledger(context)?;
             let lost = context.folder()?.lost_events(&reader).map_err(Failure::cannot_run)?;
@@ -72,6 +76,14 @@ pub(super) async fn run(Args { file, proof, kept, from }: Args, context: &Contex
         }
     };
     conclude(&verification, context)
+}
+
+fn has_lost_its_file(context: &Context) -> Result<bool, Failure> {
+    let folder = context.folder()?;
+    Ok(folder.has_had_gateway()
+        && context.database()?.is_none()
+        && !folder.last_seen().exists()
+        && !folder.ledger().exists())
 }
 
 pub(super) fn conclude(verification: &Verification, context: &Context) -> Outcome {

@@ -68,3 +68,22 @@ async fn a_button_on_the_binding_s_topic_is_subscribed_to_before_that_is_adverti
     rig.halts_because("the hardware e-stop is pressed").await;
     rig.records("ESTOP_TRIGGERED", "hardware").await;
 }
+
+#[tokio::test]
+async fn a_goal_that_an_earlier_bridge_left_is_cancelled_at_a_stop() {
+    let rig = Rig::new(limited(json!({})), &[]).await;
+    rig.until_gate_says("ALLOW", "within_limits").await;
+    let parameters =
+        json!({ "action": "/dock", "type": "nav2_msgs/action/NavigateToPose", "goal": goal("", 2.0)["args"] });
+    assert_eq!(rig.agent.ask("ros2.send_goal", parameters).await["physical"], true);
+    post(&rig.gateway.admin(), "/v1/estop", json!({})).await;
+    rig.robot.gets("call_service", "/dock/_action/cancel_goal").await;
+}
+
+#[tokio::test]
+async fn rosapi_that_stops_answering_is_a_failed_sensor() {
+    let rig = Rig::new(limited(json!({})), &["--hardware-estop", "/button"]).await;
+    rig.until_gate_says("ALLOW", "within_limits").await;
+    rig.robot.serves("/rosapi/publishers", json!({}));
+    rig.until_gate_says("DEFER", "sensors_failed").await;
+}
