@@ -36,7 +36,6 @@ pub struct Overview {
     pub stops: Vec<Stop>,
     /// How many more stops there are.
     pub unlisted: usize,
-
     /// What was told to halt, and may still be moving.
     pub unconfirmed: Vec<Unconfirmed>,
     /// How many requests wait for a person.

@@ -52,7 +52,6 @@ pub struct StopStatus {
     /// How many more there are. The list has only so many of those that one tree's agents have made.
     #[serde(default)]
     pub unlisted: usize,
-
     /// What was told to halt, by a stop or otherwise, and may still be moving.
     #[serde(default)]
     pub unconfirmed: Vec<Unconfirmed>,

@@ -65,8 +65,8 @@ async fn ask(request: &StopRequest, context: &Context) -> Result<Stopped, Failur
 
 async fn report(stopped: &Stopped, request: &StopRequest, context: &Context) -> Outcome {
     context.show(stopped, |stopped| {
- announce(stopped, request.agent_did.as_ref())?;
- match (stopped.recorded, stopped.durable) {
+        announce(stopped, request.agent_did.as_ref())?;
+        match (stopped.recorded, stopped.durable) {
             (true, _) => Ok(()),
             (false, true) if !stopped.everywhere => output::line(
                 "The database is out of reach, so the stop holds at this gateway alone until it is back. Stop the others too.",
@@ -125,8 +125,8 @@ async fn leave(folder: &DataFolder, request: StopRequest, context: &Context) -> 
     let stopped = Stopped { stopped: true, stop_id: Some(id), agent_did, recorded, durable, everywhere, tokens: None };
     context.show(&stopped, |stopped| {
         announce(stopped, None)?;
- let lines = [
-(stopped.agent_did.is_some(), "Whether there is an agent of that name could not be checked.".into()),
+        let lines = [
+            (stopped.agent_did.is_some(), "Whether there is an agent of that name could not be checked.".into()),
             (recorded, format!("The gateway has taken the stop from {path}, and recorded it.")),
             (!recorded, format!("The stop waits in {path}: the gateway takes it before it allows anything more.")),
             (!durable, "The disk has not confirmed it, so a power cut could lose it.".into()),

@@ -57,7 +57,6 @@ pub(super) struct Compiler {
 struct Latched {
     /// Whom it covers.
     scope: [Value; 2],
-
     /// The stops that end with it: itself, and those that it stands for.
     ends: Vec<String>,
 }
